@@ -1,0 +1,1 @@
+"""Teach coding agents to manage their own context."""

@@ -1,0 +1,3 @@
+from autocompact.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""One episode: the loop, its window and its tools."""

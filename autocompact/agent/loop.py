@@ -1,0 +1,182 @@
+"""The agent loop. Each move is chosen from the journal alone, so it can start at any entry."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from autocompact.agent import tools
+from autocompact.agent.window import Window, only_compacts
+from autocompact.compaction import STRATEGIES
+from autocompact.config import Config
+from autocompact.episode import (
+    Call,
+    Compaction,
+    Episode,
+    Exchange,
+    Message,
+    Purpose,
+    Reason,
+    Review,
+    ReviewPoint,
+    Step,
+    Stop,
+    ToolCall,
+    Trigger,
+    View,
+)
+from autocompact.errors import UserError
+from autocompact.hashing import derive_seed
+from autocompact.journal import Journal
+from autocompact.policies.base import Policy, WindowExceeded
+from autocompact.prompts import Prompts
+from autocompact.tasks.workspace import Workspace
+
+# Gives the kind of review, its reason, and the correction if there is one.
+Reviewer = Callable[[Episode, Exchange], Awaitable[tuple[ReviewPoint, str, Message | None]]]
+
+NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
+NOT_RUN = "Not run, because another call in this reply is invalid."
+
+
+class Agent:
+    def __init__(
+        self,
+        config: Config,
+        prompts: Prompts,
+        policy: Policy,
+        journal: Journal,
+        statement: str,
+        reviewer: Reviewer | None = None,
+    ) -> None:
+        self._config, self._prompts, self._reviewer = config, prompts, reviewer
+        self._journal, self._episode = journal, journal.episode
+        self._session = policy.session(self._episode)
+        self._ruler = self._session.ruler
+        if not self._episode.context:
+            self._show(prompts.opening(statement, STRATEGIES[config.context.strategy].offers_tool))
+        self._window = Window(config.context, prompts, self._ruler, self._episode.messages[:2])
+
+    async def run(self, workspace: Workspace) -> None:
+        episode = self._episode
+        while episode.reason is None:
+            exchange = episode.pending
+            if exchange is None:
+                await self._ask()
+            elif self._reviewer and not exchange.review:
+                await self._review(self._reviewer, exchange)
+            elif exchange.call.trigger:
+                self._compact(exchange.call.trigger, exchange.reply)
+            else:
+                await self._act(exchange.reply, workspace)
+
+    async def _ask(self) -> None:
+        episode, window, settings = self._episode, self._window, self._config.context
+        size = self._ruler.size(episode.context)
+        if reason := self._limit_reached():
+            self._journal.commit(Stop(reason))
+        elif episode.wants_compaction or (window.forces and size >= window.trigger):
+            if episode.compactions_in_a_row >= settings.compactions_in_a_row:
+                self._journal.commit(Stop("compaction_loop"))
+            else:
+                trigger: Trigger = "model" if episode.wants_compaction else "forced"
+                await self._call(
+                    window.summary_context(episode.context), settings.summary_limit, trigger
+                )
+        else:
+            await self._call(episode.context, min(settings.reply_limit, window.ceiling - size))
+
+    def _limit_reached(self) -> Reason | None:
+        episode, limits = self._episode, self._config.limits
+        if episode.steps >= limits.steps:
+            return "step_limit"
+        if limits.tokens and episode.output_tokens >= limits.tokens:
+            return "token_limit"
+        return "time_limit" if episode.seconds >= limits.seconds else None
+
+    async def _call(
+        self, context: list[Message] | None, max_tokens: int, trigger: Trigger | None = None
+    ) -> None:
+        episode, journal = self._episode, self._journal
+        if context is None or max_tokens < 1:
+            journal.commit(Stop("window_full"))
+            return
+        if self._config.limits.tokens:
+            max_tokens = min(max_tokens, self._config.limits.tokens - episode.output_tokens)
+        purpose: Purpose = "summary" if trigger else "action"
+        seed = derive_seed(episode.start.seed, len(episode.exchanges))
+        try:
+            reply = await self._session.reply(context, purpose, max_tokens, seed)
+        except WindowExceeded as error:
+            if self._ruler.size(context) + max_tokens < self._config.context.window * 0.8:
+                raise UserError(f"context.window is larger than the server's: {error}") from None
+            journal.commit(Stop("window_full"))
+            return
+        call = Call(
+            purpose=purpose,
+            context=journal.refer(context),
+            reply=journal.store(reply.message),
+            finish=reply.finish,
+            usage=reply.usage,
+            seconds=reply.seconds,
+            trigger=trigger,
+            extends=reply.extends,
+            prompt_ids=reply.prompt_ids,
+        )
+        journal.commit(call)
+
+    async def _review(self, reviewer: Reviewer, exchange: Exchange) -> None:
+        point, reason, correction = await reviewer(self._episode, exchange)
+        number = self._journal.store(self._session.adopt(correction)) if correction else None
+        self._journal.commit(Review(point, reason, number))
+
+    def _compact(self, trigger: Trigger, summary: Message) -> None:
+        before = self._episode.context
+        after = self._window.compacted(before, summary)
+        self._show(after or [*before, Message("user", "harness", self._prompts.summary_rejected)])
+        sizes = self._ruler.size(before), self._ruler.size(self._episode.context)
+        self._journal.commit(Compaction(trigger, after is not None, *sizes))
+
+    async def _act(self, reply: Message, workspace: Workspace) -> None:
+        if refusal := self._refuse(reply):
+            self._show_turn(reply, refusal)
+            self._journal.commit(Step(0.0, invalid=True))
+            return
+        began, results, names = time.monotonic(), [], set()
+        for call in reply.calls:
+            text = "Not run." if "submit" in names else await self._execute(call, workspace)
+            results.append(self._result(call, text))
+            names.add(call.name)
+        seconds = time.monotonic() - began
+        patch = await workspace.patch() if names - {"compact"} else None
+        self._show_turn(reply, results)
+        changed = patch if patch != self._episode.patch else None
+        step = Step(seconds, only_compacts(reply), "compact" in names, patch=changed)
+        self._journal.commit(step, *([Stop("submitted")] if "submit" in names else []))
+
+    def _refuse(self, reply: Message) -> list[Message]:
+        """The answer to a reply of which nothing may run. Empty for a valid one."""
+        if reply.problem or not reply.calls:
+            return [Message("user", "harness", reply.problem or NO_CALL)]
+        faults = [tools.check_call(call, self._episode.start.tools) for call in reply.calls]
+        return [
+            self._result(call, f"Error: {fault}" if fault else NOT_RUN)
+            for call, fault in zip(reply.calls, faults, strict=True)
+            if any(faults)
+        ]
+
+    async def _execute(self, call: ToolCall, workspace: Workspace) -> str:
+        timeout = self._config.limits.command_seconds
+        if call.name == "bash":
+            return await tools.bash(workspace.sandbox, timeout, **call.arguments)
+        if call.name == "edit":
+            return await tools.edit(workspace.sandbox, timeout, **call.arguments)
+        return self._prompts.compacting if call.name == "compact" else "Submitted."
+
+    def _result(self, call: ToolCall, text: str) -> Message:
+        content = self._window.clip(text, self._config.context.observation_limit)
+        return Message("tool", "tool", content, call_id=call.id)
+
+    def _show_turn(self, reply: Message, results: list[Message]) -> None:
+        self._show(self._window.with_usage([*self._episode.context, reply, *results]))
+
+    def _show(self, context: list[Message]) -> None:
+        self._journal.add(View(self._journal.refer(context)))

@@ -1,0 +1,115 @@
+"""Fits an episode's requests into the context window."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from autocompact.compaction import STRATEGIES
+from autocompact.config import ContextConfig
+from autocompact.episode import Message, split_turns
+from autocompact.errors import UserError
+from autocompact.formats.calls import after_thinking
+from autocompact.policies.base import Ruler
+from autocompact.prompts import SUMMARY_HEADING, Prompts
+
+_MOST_CHARACTERS_PER_TOKEN = 16  # Spares tokenizing all of a huge output.
+
+
+class Window:
+    def __init__(
+        self, config: ContextConfig, prompts: Prompts, ruler: Ruler, opening: list[Message]
+    ) -> None:
+        self._config, self._prompts, self._ruler = config, prompts, ruler
+        self._opening = opening
+        self._strategy = STRATEGIES[config.strategy]
+        self.forces = self._strategy.always_forces or config.force_at is not None
+        # An action's input plus output stays below the ceiling, so a summary always has room.
+        self.ceiling = config.window
+        if self.forces or self._strategy.offers_tool:
+            self.ceiling -= self._request_tokens() + config.summary_limit
+        # Forced compaction fires here, while a useful reply would still fit.
+        self.trigger = min(config.force_at or config.window, self.ceiling - config.reply_limit // 4)
+
+    def check_opening(self, task: str) -> None:
+        size = self._ruler.size(self._opening)
+        if size >= self.trigger:
+            key = "force_at" if self.trigger == self._config.force_at else "window"
+            raise UserError(
+                f"context.{key}={getattr(self._config, key)} leaves no room to work on {task}: "
+                f"its prompt takes {size} tokens, and must stay under {max(self.trigger, 0)}"
+            )
+
+    def clip(self, text: str, tokens: int) -> str:
+        """The text's beginning and end, within so many tokens, a notice of the cut included."""
+        keep = min(len(text), tokens * _MOST_CHARACTERS_PER_TOKEN)
+        while True:
+            clipped = text
+            if keep < len(text):
+                head, tail = text[: keep - keep // 2], text[len(text) - keep // 2 :]
+                clipped = f"{head}\n[output cut]\n{tail}"
+            size = self._ruler.count(clipped)
+            if size <= tokens or not keep:
+                return clipped
+            keep = min(keep - 1, keep * tokens // size)
+
+    def with_usage(self, context: list[Message]) -> list[Message]:
+        """Ends a new last message with how full the context is, if that is switched on."""
+        if not self._config.show_usage:
+            return context
+        limit = self.trigger if self.forces else self.ceiling
+        note = f"\n[context: {self._ruler.size(context)} of {limit} tokens]"
+        return [*context[:-1], structs.replace(context[-1], content=context[-1].content + note)]
+
+    def summary_context(self, context: list[Message]) -> list[Message] | None:
+        """The live context, then the request for a summary. None if nothing can fit."""
+        request = Message("user", "harness", self._prompts.summary_request)
+        room = self._config.window - self._config.summary_limit
+        turns = split_turns(context)[1]
+        latest = turns[-1] if turns else []
+        earlier = context[: len(context) - len(latest)]
+        cap = self._config.observation_limit
+        # Only the latest turn can have passed the ceiling. The model has not seen its results
+        # yet, so cutting them rewrites nothing.
+        while (excess := self._ruler.size([*earlier, *latest, request]) - room) > 0:
+            if not latest:
+                return None
+            sizes = [self._ruler.count(m.content) for m in latest if m.role == "tool"]
+            cap = min(cap, max(sizes, default=0)) - max(1, excess // max(1, len(sizes)))
+            latest = [self._cut(message, cap) for message in turns[-1]] if cap > 0 else []
+        return [*earlier, *latest, request]
+
+    def compacted(self, context: Sequence[Message], reply: Message) -> list[Message] | None:
+        """The context that follows a summary, or None if the reply is not one."""
+        text = reply.content[after_thinking(reply.content) :].strip()
+        if reply.calls or text.startswith("<tool_call>") or not text.removeprefix(SUMMARY_HEADING):
+            return None
+        if not text.startswith(SUMMARY_HEADING):
+            text = f"{SUMMARY_HEADING}\n{text}"
+        content = self._prompts.carried_summary.replace("{summary}", text)
+        summary = Message("user", "compressor", content)
+        # The new summary takes the place of older ones, and of the turn that asked for it.
+        turns = split_turns([m for m in context if m.author != "compressor"])[1]
+        turns = [turn for turn in turns if not only_compacts(turn[0])]
+        for kept in range(min(len(turns), self._config.keep_turns), -1, -1):
+            rebuilt = self._strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
+            if rebuilt[-1] is summary:
+                rebuilt = self.with_usage(rebuilt)
+            if self._ruler.size(rebuilt) < self.trigger:
+                break
+        return rebuilt
+
+    def _cut(self, message: Message, tokens: int) -> Message:
+        content = self.clip(message.content, tokens) if message.role == "tool" else message.content
+        return message if content == message.content else structs.replace(message, content=content)
+
+    def _request_tokens(self) -> int:
+        asking = [
+            Message("assistant", "harness", ""),
+            Message("tool", "tool", self._prompts.compacting, call_id=""),
+            Message("user", "harness", self._prompts.summary_request),
+        ]
+        return self._ruler.size(self._opening + asking) - self._ruler.size(self._opening)
+
+
+def only_compacts(reply: Message) -> bool:
+    return {call.name for call in reply.calls} == {"compact"}

@@ -1,0 +1,1 @@
+"""Judge-guided collection."""

@@ -1,0 +1,11 @@
+"""The compaction strategies, by their names in `context.strategy`."""
+
+from autocompact.compaction.base import Strategy
+from autocompact.compaction.summary_ignored import SummaryIgnored
+
+STRATEGIES = {
+    "none": Strategy(),
+    "threshold": Strategy(always_forces=True),
+    "learned": Strategy(offers_tool=True),
+    "summary_ignored": SummaryIgnored(offers_tool=True),
+}

@@ -1,0 +1,153 @@
+"""Every key of a recipe, with its type and default."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+
+
+class Section(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class TasksConfig(Section):
+    source: str = ""  # A name in envs/, a JSON or JSONL file, or a hub id.
+    ids: list[str] = []  # Keep only these tasks.
+    limit: Count | None = None  # Keep only the first so many.
+
+
+class PolicyConfig(Section):
+    backend: Literal["local", "vllm", "chat"] = "local"
+    model: str = ""  # A folder, a hub id, a name in configs/models/, or a server's model name.
+    url: str | None = None  # The server's address, ending in /v1.
+    tokenizer: str | None = None  # Where to find the tokenizer, if not with the model.
+    template: str | None = None  # A chat template to use in place of the model's own.
+    api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
+    temperature: NotNegative | None = None  # Unset: 1, or a chat API's own default.
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None  # Unset: as for temperature.
+    timeout: Positive = 1800  # Seconds without a reply after which a call is an error.
+    batch_size: Count = 64  # Replies that the local backend samples together.
+    cache_tokens: Count = 65536  # Size of the local backend's KV cache.
+
+    @property
+    def sampling_temperature(self) -> float:
+        return 1.0 if self.temperature is None else self.temperature
+
+
+class ContextConfig(Section):
+    strategy: Literal["none", "threshold", "learned", "summary_ignored"] = "learned"
+    window: Count = 32768  # No request's input plus output exceeds this.
+    force_at: Count | None = None  # Compact when the context reaches this many tokens.
+    keep_turns: Whole = 2  # Whole turns carried across a compaction.
+    reply_tokens: Count | None = None  # Unset: a quarter of the window, at most 4,096.
+    summary_tokens: Count | None = None  # Unset: an eighth of the window, at most 2,048.
+    observation_tokens: Count | None = None  # Unset: a quarter of the window, at most 4,096.
+    compactions_in_a_row: Count = 2  # One more, with no step between, ends the episode.
+    show_usage: bool = False  # Tell the agent after each turn how full its context is.
+
+    @property
+    def reply_limit(self) -> int:
+        return self.reply_tokens or min(4096, self.window // 4)
+
+    @property
+    def summary_limit(self) -> int:
+        return self.summary_tokens or min(2048, self.window // 8)
+
+    @property
+    def observation_limit(self) -> int:
+        return self.observation_tokens or min(4096, self.window // 4)
+
+
+class LimitsConfig(Section):
+    steps: Count = 100  # Turns of an episode; one that only calls compact() is free.
+    tokens: Count | None = None  # Tokens that the model may write in an episode.
+    seconds: Positive = 7200  # Time spent in an episode's commands and model calls.
+    command_seconds: Positive = 120
+    test_seconds: Positive = 1800
+
+
+class SandboxConfig(Section):
+    backend: Literal["bubblewrap", "docker"] = "bubblewrap"
+
+
+class JudgeConfig(Section):
+    rules: str | None = None  # A judge class: `package.module:Class` or `file.py:Class`.
+    continuation_turns: Whole = 2  # Actions after a compaction that the judge may correct.
+
+
+class PricesConfig(Section):
+    """USD per million tokens."""
+
+    input: NotNegative = 0
+    cached: NotNegative | None = None  # Unset: a fifth of the input price.
+    output: NotNegative = 0
+
+
+class SftConfig(Section):
+    data: str = ""  # The run folder of a collection.
+    epochs: Count = 2
+    batch_size: Count = 8  # Examples (segments) per update.
+    learning_rate: Positive = 5e-7
+
+
+class GrpoConfig(Section):
+    steps: Count | None = None  # Updates; unset: as many as the epochs fill.
+    epochs: Count | None = None  # Passes over the tasks; unset: one, or what `steps` needs.
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    batch_size: Count = 64  # Groups per update.
+    learning_rate: Positive = 1e-6
+    max_staleness: Whole = 1  # Updates by which a trained token's weights may lag.
+
+
+class LearnerConfig(Section):
+    micro_batch_tokens: Count = 8192  # Padded tokens per pass; a longer row goes alone.
+    max_grad_norm: Positive = 1.0
+    gradient_checkpointing: bool = True
+    checkpoint_every: Count = 10  # Updates between checkpoints.
+
+
+class ClusterConfig(Section):
+    device: Literal["cuda", "cpu"] = "cuda"  # `cpu` stands in for vLLM and NCCL, to rehearse.
+    learner_nodes: Count = 1
+    learner_gpus: Count = 8  # Per node.
+    sampler_nodes: Count = 1
+    sampler_gpus: Count = 8  # Per node.
+    tensor_parallel: Count = 1  # GPUs per vLLM replica.
+    episode_workers: Count = 8  # Actors that run episodes and their sandboxes.
+
+
+class PretrainConfig(Section):
+    steps: Count = 2000
+    batch_size: Count = 32
+    learning_rate: Positive = 1e-3
+
+
+class Config(Section, kw_only=True):
+    job: Literal["collect", "sft", "grpo", "evaluate", "pretrain"] = "evaluate"
+    out: str = ""  # The run folder.
+    seed: int = 0
+    repeats: Count = 1  # Episodes per task, in collection and evaluation.
+    runtime: Literal["local", "ray"] = "local"
+    concurrency: Count = 16  # Episodes at once, in each process that runs them.
+    retries: Whole = 2  # Further tries of an episode after an infrastructure error.
+    threads: Count | None = None  # torch's CPU threads.
+    prompts: str = "default"  # A name in configs/prompts/, or a file.
+    tasks: TasksConfig = field(default_factory=TasksConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    context: ContextConfig = field(default_factory=ContextConfig)
+    limits: LimitsConfig = field(default_factory=LimitsConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
+    prices: PricesConfig = field(default_factory=PricesConfig)
+    sft: SftConfig = field(default_factory=SftConfig)
+    grpo: GrpoConfig = field(default_factory=GrpoConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    pretrain: PretrainConfig = field(default_factory=PretrainConfig)
+    arms: dict[Name, dict[str, Any]] = {}  # What each evaluated arm overrides.
+    stages: dict[Name, dict[str, Any]] = {}  # Jobs to run first, each in `out`/NAME.

@@ -1,0 +1,246 @@
+"""The records: an episode is its journal, and its state is what the entries add up to."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+Outcome = Literal["resolved", "unresolved", "error"]
+Purpose = Literal["action", "summary"]
+Trigger = Literal["model", "forced"]
+Finish = Literal["stop", "length"]
+ReviewPoint = Literal["trigger", "summary", "continuation"]
+Reason = Literal[
+    "submitted", "step_limit", "token_limit", "time_limit", "window_full", "compaction_loop"
+]
+Spans = list[tuple[int, int]]  # Half-open ranges of message numbers.
+ToolSchema = dict[str, Any]  # In OpenAI's form, which chat templates take too.
+
+
+class Record(Struct, tag_field="entry", tag=str.lower, omit_defaults=True, frozen=True):
+    pass
+
+
+class Start(Record, frozen=True):
+    format: int
+    id: str
+    task: str
+    arm: str
+    member: int  # The repeat, or the place in a GRPO group.
+    seed: int
+    tools: list[ToolSchema]
+    vocabulary: str | None = None  # Names the tokenizer that the ids belong to.
+
+
+class ToolCall(Struct, frozen=True):
+    name: str
+    arguments: dict[str, Any] = {}
+    id: str = ""
+
+
+class Message(Record, frozen=True, eq=False):
+    """Messages compare by identity: two equal texts are still two messages."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    author: Literal["policy", "judge", "harness", "tool", "compressor"]
+    content: str
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # The call that a tool message answers.
+    problem: str | None = None  # Why a reply cannot be acted on.
+    ids: list[int] | None = None  # A reply's tokens, exactly as they were sampled.
+    logprobs: list[float] | None = None
+    versions: list[int] | None = None  # The weights that sampled each token.
+
+    def as_chat(self, spell: Callable[[dict[str, Any]], Any] = dict) -> dict[str, Any]:
+        """In OpenAI's form. Templates want arguments as a mapping, and APIs as JSON text."""
+        chat: dict[str, Any] = {"role": self.role, "content": self.content}
+        for call in self.calls:
+            function = {"name": call.name, "arguments": spell(call.arguments)}
+            entry = {"id": call.id, "type": "function", "function": function}
+            chat.setdefault("tool_calls", []).append(entry)
+        if self.call_id is not None:
+            chat["tool_call_id"] = self.call_id
+        return chat
+
+
+class Usage(Struct, frozen=True):
+    input: int
+    output: int
+    cached: int | None = None  # As the endpoint reports it.
+
+
+class Call(Record, frozen=True):
+    """One request to the policy."""
+
+    purpose: Purpose
+    context: Spans
+    reply: int
+    finish: Finish
+    usage: Usage
+    seconds: float
+    trigger: Trigger | None = None
+    extends: bool = False  # The prompt is the last prompt and kept reply, then `prompt_ids`.
+    prompt_ids: list[int] | None = None
+
+
+class Review(Record, frozen=True):
+    """The judge's ruling on the latest call. A correction discards that call's reply."""
+
+    point: ReviewPoint
+    reason: str
+    correction: int | None = None
+
+
+class View(Record, frozen=True):
+    """The context from here on."""
+
+    context: Spans
+
+
+class Step(Record, frozen=True):
+    """The latest reply was acted on."""
+
+    seconds: float
+    free: bool = False  # It only called compact().
+    wants_compaction: bool = False
+    invalid: bool = False  # It was malformed, and nothing ran.
+    patch: bytes | None = None  # The work tree, where it changed.
+
+
+class Compaction(Record, frozen=True):
+    trigger: Trigger
+    accepted: bool  # An unusable summary leaves the context as it was.
+    tokens_before: int
+    tokens_after: int
+
+
+class Stop(Record, frozen=True):
+    reason: Reason
+
+
+class Grade(Record, frozen=True):
+    resolved: bool
+    output: str = ""
+
+
+class Failure(Record, frozen=True):
+    """Our infrastructure failed. A retry goes on from the entries before this one."""
+
+    cause: str
+
+
+Entry = Start | Message | Call | Review | View | Step | Compaction | Stop | Grade | Failure
+
+
+@dataclass
+class Exchange:
+    """A call, and the reply that the episode went on from."""
+
+    call: Call
+    reply: Message
+    review: Review | None = None
+    result: Step | Compaction | None = None
+
+
+class Episode:
+    def __init__(self, start: Start, entries: Iterable[Entry] = ()) -> None:
+        self.start = start
+        self.messages: list[Message] = []
+        self.context: list[Message] = []
+        self.exchanges: list[Exchange] = []
+        self.compactions: list[Compaction] = []
+        self.failures: list[str] = []
+        self.patch = b""
+        self.reason: Reason | None = None
+        self.grade: Grade | None = None
+        self.steps = 0
+        self.seconds = 0.0
+        self.output_tokens = 0
+        self.wants_compaction = False
+        self.compactions_in_a_row = 0
+        self.steps_since_compaction: int | None = None
+        self._numbers: dict[Message, int] = {}
+        for entry in entries:
+            self.apply(entry)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.grade is None:
+            return "error"
+        return "resolved" if self.grade.resolved else "unresolved"
+
+    @property
+    def reward(self) -> float | None:
+        return None if self.grade is None else float(self.grade.resolved)
+
+    @property
+    def compacted(self) -> bool:
+        return any(compaction.accepted for compaction in self.compactions)
+
+    @property
+    def pending(self) -> Exchange | None:
+        """The latest exchange, until its reply has been acted on."""
+        return self.exchanges[-1] if self.exchanges and not self.exchanges[-1].result else None
+
+    def number(self, message: Message) -> int | None:
+        return self._numbers.get(message)
+
+    def resolve(self, spans: Spans) -> list[Message]:
+        return [message for start, stop in spans for message in self.messages[start:stop]]
+
+    def apply(self, entry: Entry) -> None:
+        match entry:
+            case Message():
+                self._numbers[entry] = len(self.messages)
+                self.messages.append(entry)
+            case View():
+                self.context = self.resolve(entry.context)
+            case Call():
+                self.exchanges.append(Exchange(entry, self.messages[entry.reply]))
+                self.seconds += entry.seconds
+                self.output_tokens += entry.usage.output
+            case Review():
+                self.exchanges[-1].review = entry
+                if entry.correction is not None:
+                    self.exchanges[-1].reply = self.messages[entry.correction]
+            case Step():
+                self._apply_step(entry)
+            case Compaction():
+                self.exchanges[-1].result = entry
+                self.compactions.append(entry)
+                self.wants_compaction = False
+                self.compactions_in_a_row += 1
+                if entry.accepted:
+                    self.steps_since_compaction = 0
+            case Stop():
+                self.reason = entry.reason
+            case Grade():
+                self.grade = entry
+            case Failure():
+                self.failures.append(entry.cause)
+
+    def _apply_step(self, step: Step) -> None:
+        self.exchanges[-1].result = step
+        self.seconds += step.seconds
+        self.wants_compaction = step.wants_compaction
+        if step.patch is not None:
+            self.patch = step.patch
+        if not step.free:
+            self.steps += 1
+            self.compactions_in_a_row = 0
+            if self.steps_since_compaction is not None:
+                self.steps_since_compaction += 1
+
+
+def split_turns(context: Sequence[Message]) -> tuple[list[Message], list[list[Message]]]:
+    """What precedes the first reply, and then each reply with all that follows it."""
+    opening: list[Message] = []
+    turns: list[list[Message]] = []
+    for message in context:
+        if message.role == "assistant":
+            turns.append([])
+        (turns[-1] if turns else opening).append(message)
+    return opening, turns

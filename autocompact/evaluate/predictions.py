@@ -1,0 +1,53 @@
+"""Patches in SWE-bench's predictions format."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from autocompact.errors import UserError
+from autocompact.files import read_rows, write_atomically
+from autocompact.runner.folder import read_episodes
+from autocompact.tasks.task import Task
+
+
+class Prediction(msgspec.Struct):
+    instance_id: str
+    model_patch: str | None
+    model_name_or_path: str = ""
+
+
+def write_predictions(run: Path, arms: Sequence[str]) -> None:
+    """The harness takes one patch per task, so each arm and repeat has a file of its own."""
+    (run / "preds").mkdir(exist_ok=True)
+    for arm in arms:
+        repeats = defaultdict(list)
+        for episode in read_episodes(run, arm):
+            if episode.reason:
+                patch = episode.patch.decode(errors="replace")
+                repeats[episode.start.member].append(Prediction(episode.start.task, patch, arm))
+        for repeat, predictions in repeats.items():
+            lines = msgspec.json.Encoder().encode_lines(predictions)
+            write_atomically(run / "preds" / f"{arm}.{repeat}.jsonl", lines)
+            if (arm, repeat) == (arms[0], 0):
+                write_atomically(run / "preds.jsonl", lines)
+
+
+def read_predictions(source: str, tasks: Sequence[Task]) -> dict[str, str]:
+    """Each task's patch, from a file, `gold` or `empty`."""
+    if source in ("gold", "empty"):
+        return {task.id: task.gold_patch if source == "gold" else "" for task in tasks}
+    known, patches = {task.id for task in tasks}, {}
+    for place, row in read_rows(Path(source)):
+        try:
+            prediction = msgspec.convert(row, Prediction)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{place}: {error}") from error
+        if prediction.instance_id not in known or prediction.instance_id in patches:
+            fault = "occurs twice" if prediction.instance_id in known else "is not among the tasks"
+            raise UserError(f"{place}: {prediction.instance_id} {fault}")
+        patches[prediction.instance_id] = prediction.model_patch or ""
+    if not patches:
+        raise UserError(f"{source} holds no predictions")
+    return patches

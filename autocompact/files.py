@@ -1,0 +1,96 @@
+"""Finding bundled files, reading users' files, and writing files that survive a kill."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from autocompact.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds recipes/, configs/, judge/ and envs/ inside the package; a checkout, beside it.
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+
+
+def find(name: str, folder: str, suffix: str) -> Path:
+    """The file at the path `name`, or else the bundled one of that name."""
+    for path in (Path(name).expanduser(), BUNDLED / folder / f"{name}{suffix}"):
+        if path.is_file():
+            return path
+    known = ", ".join(sorted(path.stem for path in (BUNDLED / folder).glob(f"*{suffix}")))
+    raise UserError(f"{name} is neither a file nor one of the bundled {folder} ({known})")
+
+
+def find_model(name: str) -> str:
+    """A model's folder, or `name` itself where that may be a hub id."""
+    for path in (Path(name).expanduser(), BUNDLED / "configs/models" / name):
+        if path.is_dir():
+            return str(path.absolute())
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"there is no model folder {name}")
+    return name
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def read_yaml(path: Path) -> DictConfig:
+    try:
+        content = OmegaConf.create(read_text(path))
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, DictConfig):
+        raise UserError(f"{path} must hold `key: value` lines, not a list")
+    return content
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """The rows of a JSONL file or of a JSON list, each with its place for error messages."""
+    text = read_text(path)
+    place = str(path)
+    try:
+        if text.lstrip().startswith("["):
+            for number, row in enumerate(msgspec.json.decode(text), 1):
+                yield f"{path}, row {number}", row
+            return
+        for number, line in enumerate(text.split("\n"), 1):
+            place = f"{path}, line {number}"
+            if line.strip():
+                yield place, msgspec.json.decode(line)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which appears at `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    yield partial
+    shutil.rmtree(path, ignore_errors=True)
+    partial.rename(path)

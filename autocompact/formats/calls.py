@@ -1,0 +1,130 @@
+"""Tool calls in a reply's text: Qwen3-Coder's XML and Hermes JSON."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from autocompact.episode import ToolCall, ToolSchema
+
+Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
+
+JSON_TYPES: dict[str, Any] = {
+    "string": str,
+    "integer": int,
+    "number": float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
+
+
+class MalformedCall(Exception):
+    """The message tells the model what to do differently."""
+
+
+_FUNCTION = re.compile(r"(?:<tool_call>\s*|^[ \t]*)<function=([^<>\n]*)>", re.MULTILINE)
+_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]*)>")
+_FUNCTION_END = re.compile(r"\s*</function>(?:\s*</tool_call>)?")
+# A value may mention the closing tag: the tag counts only where the call's structure goes on.
+_VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=[^<>\n]*>|</function>))")
+_TAG_IN_VALUE = re.compile(r"^<parameter=[^<>\n]*>$", re.MULTILINE)
+_STRAY_TAG = re.compile(r"</parameter>|</function>|</tool_call>|<tool_call>\s*(?:[<{]|\Z)")
+_XML_FORM = (
+    "Write each call as <tool_call>, <function=NAME>, then <parameter=NAME>, the value and "
+    "</parameter> for each argument, then </function> and </tool_call>, each on its own line."
+)
+_HERMES_FORM = 'Write each call as <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
+
+
+def parse_xml(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
+    """The reply's prose and its calls. An unclear reply raises, so that no part of it runs."""
+    fields = {t["function"]["name"]: t["function"]["parameters"]["properties"] for t in tools}
+    prose, calls, position = [], [], after_thinking(text)
+    thinking = text[:position]
+    while function := _FUNCTION.search(text, position):
+        prose.append(text[position : function.start()])
+        name = function[1].strip()
+        arguments, position = _xml_arguments(text, function.end(), fields.get(name, {}))
+        calls.append(ToolCall(name, arguments))
+    prose.append(text[position:])
+    # A closing tag left over after a call means that a value may have ended too early.
+    if any(map(_STRAY_TAG.search, prose[1:] if calls else prose)):
+        raise MalformedCall(f"A tool-call tag stands outside any complete call. {_XML_FORM}")
+    return (thinking + "".join(prose)).strip(), calls
+
+
+def _xml_arguments(text: str, position: int, fields: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    arguments: dict[str, Any] = {}
+    while parameter := _PARAMETER.match(text, position):
+        key, end = parameter[1].strip(), _VALUE_END.search(text, parameter.end())
+        if end is None or _TAG_IN_VALUE.search(text, parameter.end(), end.start()):
+            raise MalformedCall(f"It is unclear where the value of `{key}` ends. {_XML_FORM}")
+        if key in arguments:
+            raise MalformedCall(f"`{key}` is given twice in one call. Give it once.")
+        value = text[parameter.end() : end.start()].removeprefix("\n").removesuffix("\n")
+        arguments[key] = _typed(key, value, fields.get(key, {}).get("type", "string"))
+        position = end.end()
+    closing = _FUNCTION_END.match(text, position)
+    if closing is None:
+        raise MalformedCall(f"A call is not closed by </function>. {_XML_FORM}")
+    return arguments, closing.end()
+
+
+def _typed(key: str, value: str, kind: str) -> Any:
+    if kind == "string":
+        return value
+    try:
+        # The template writes booleans as Python does.
+        spelled = value.lower() if kind == "boolean" else value
+        return msgspec.json.decode(spelled, type=JSON_TYPES[kind])
+    except (msgspec.DecodeError, RecursionError):
+        raise MalformedCall(f"`{key}` must be of type {kind}, not {value[:80]!r}.") from None
+
+
+class _HermesCall(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    arguments: dict[str, Any] | str = {}
+
+
+_HERMES_START = re.compile(r"<tool_call>\s*(?=[{\[<])")
+# Strings are stepped over, since they may hold the closing tag.
+_HERMES_BODY = re.compile(r'((?:"(?:[^"\\]|\\.)*+"|[^"<])*+)(?:</tool_call>|\Z)', re.DOTALL)
+
+
+def parse_hermes(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
+    prose, calls, position = [], [], after_thinking(text)
+    thinking = text[:position]
+    while start := _HERMES_START.search(text, position):
+        prose.append(text[position : start.start()])
+        body = _HERMES_BODY.match(text, start.end())
+        if body is None:
+            raise MalformedCall(f"A call is not valid JSON. {_HERMES_FORM}")
+        try:
+            call = msgspec.json.decode(body[1], type=_HermesCall)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise MalformedCall(f"A call cannot be read: {error}. {_HERMES_FORM}") from None
+        calls.append(ToolCall(call.name, json_arguments(call.arguments)))
+        position = body.end()
+    return (thinking + "".join(prose) + text[position:]).strip(), calls
+
+
+def json_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(arguments, dict):
+        return arguments
+    try:
+        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise MalformedCall(f"A call's arguments must be a JSON object: {error}.") from None
+
+
+def after_thinking(text: str) -> int:
+    """A call that the model only mulls over must not run."""
+    if not text.lstrip().startswith("<think>"):
+        return 0
+    end = text.find("</think>")
+    return len(text) if end < 0 else end + len("</think>")
+
+
+PARSERS: tuple[Parser, ...] = (parse_xml, parse_hermes)

@@ -1,0 +1,1 @@
+"""The jobs. Each one's libraries are imported only when it runs."""

@@ -1,0 +1,67 @@
+"""An episode's journal on disk: one line of JSON per transaction, so that a kill splits none."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from autocompact.episode import FORMAT_VERSION, Entry, Episode, Message, Spans, Start
+from autocompact.errors import UserError
+
+_decode = msgspec.json.Decoder(list[Entry]).decode
+
+
+def read_episode(path: Path) -> Episode | None:
+    """None if the episode never began. A last line that a kill cut short is left out."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    if not lines:
+        return None
+    try:
+        version = msgspec.json.decode(lines[0])[0]["format"]
+        if version != FORMAT_VERSION:
+            raise UserError(f"{path} has format {version}: upgrade autocompact to read it")
+        start, *entries = [entry for line in lines for entry in _decode(line)]
+        assert isinstance(start, Start)
+        return Episode(start, entries)
+    except (msgspec.DecodeError, LookupError, TypeError) as error:
+        raise UserError(f"the journal {path} is damaged: {error}") from error
+
+
+class Journal:
+    """Appends to an episode. What was added reaches the disk together, at `commit`."""
+
+    def __init__(self, path: Path, start: Start) -> None:
+        stored = read_episode(path)
+        self.episode = stored or Episode(start)
+        self._path = path
+        self._uncommitted: list[Entry] = [] if stored else [start]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
+            os.truncate(path, content.rfind(b"\n") + 1)
+
+    def add(self, entry: Entry) -> None:
+        self.episode.apply(entry)
+        self._uncommitted.append(entry)
+
+    def store(self, message: Message) -> int:
+        """The message's number, after adding it if it is new."""
+        number = self.episode.number(message)
+        if number is None:
+            self.add(message)
+            return len(self.episode.messages) - 1
+        return number
+
+    def refer(self, messages: Iterable[Message]) -> Spans:
+        spans: Spans = []
+        for number in map(self.store, messages):
+            start = spans.pop()[0] if spans and spans[-1][1] == number else number
+            spans.append((start, number + 1))
+        return spans
+
+    def commit(self, *entries: Entry) -> None:
+        for entry in entries:
+            self.add(entry)
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(self._uncommitted) + b"\n")
+        self._uncommitted.clear()

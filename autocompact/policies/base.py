@@ -1,0 +1,56 @@
+"""What the loop asks of a policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from autocompact.episode import Episode, Finish, Message, Purpose, Usage
+
+CUT_OFF = "Your reply was cut off at the token limit, so nothing ran. Write a shorter one."
+
+
+class WindowExceeded(Exception):
+    """An endpoint found too long a request whose size we could only estimate."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message
+    finish: Finish
+    usage: Usage
+    seconds: float
+    extends: bool = False
+    prompt_ids: list[int] | None = None
+
+
+class Ruler(Protocol):
+    """Measures in a policy's tokens."""
+
+    def size(self, context: Sequence[Message]) -> int:
+        """The input tokens of a request with this context."""
+
+    def count(self, text: str) -> int: ...
+
+
+class Session(Protocol):
+    """A policy's side of one episode."""
+
+    @property
+    def ruler(self) -> Ruler: ...
+
+    def adopt(self, correction: Message) -> Message:
+        """A judge's reply, as the policy would hold it had it written it."""
+
+    async def reply(
+        self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
+    ) -> Reply: ...
+
+
+class Policy(Protocol):
+    @property
+    def vocabulary(self) -> str | None:
+        """Names the tokenizer, where the policy works in token ids."""
+
+    def session(self, episode: Episode) -> Session: ...
+
+    async def close(self) -> None: ...

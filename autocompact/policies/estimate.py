@@ -1,0 +1,37 @@
+"""Sizes for a policy whose tokenizer we do not have."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from autocompact.episode import Episode, Message
+
+# Finer than real vocabularies split, so that an estimate errs on the high side.
+_TOKEN = re.compile(r"[A-Za-z]{1,6}| {2,16}|[^ ]")
+_FRAME_TOKENS = 10  # What a template puts around a message.
+
+
+class Estimator:
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+        self._estimates: dict[Message, int] = {}
+
+    def size(self, context: Sequence[Message]) -> int:
+        """The endpoint's own count for the part that it has seen, and an estimate for the rest."""
+        exchanges = self._episode.exchanges
+        for exchange in exchanges[-1:] + exchanges[:1]:
+            seen = self._episode.resolve(exchange.call.context)
+            if list(context[: len(seen)]) == seen:
+                return exchange.call.usage.input + sum(map(self.message_size, context[len(seen) :]))
+        return self.count(json.dumps(self._episode.start.tools)) + sum(
+            map(self.message_size, context)
+        )
+
+    def count(self, text: str) -> int:
+        return len(_TOKEN.findall(text))
+
+    def message_size(self, message: Message) -> int:
+        if message not in self._estimates:
+            calls = [self.count(f"{c.name}{c.arguments}") + _FRAME_TOKENS for c in message.calls]
+            self._estimates[message] = _FRAME_TOKENS + self.count(message.content) + sum(calls)
+        return self._estimates[message]

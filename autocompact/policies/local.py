@@ -1,0 +1,186 @@
+"""Samples from a transformers model in this process, batched across concurrent episodes."""
+
+import asyncio
+import random
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from autocompact.config import PolicyConfig
+from autocompact.errors import InfrastructureError
+from autocompact.policies.prefix_cache import PrefixCache, States
+from autocompact.policies.tokens import Piece, Request
+
+_SLICE_TOKENS = 32  # After so many, waiting requests and new weights get their turn.
+_JOINT_PREFILL = 64  # More new tokens are read alone, or the whole batch would be padded to them.
+_PREFILL_CHUNK = 1024
+_GATHER_SECONDS = 0.02  # A forward pass costs nearly the same for one request as for many.
+
+
+class LocalSampler:
+    def __init__(self, model: Any, config: PolicyConfig) -> None:
+        self.model = model.eval()
+        self._config = config
+        self._version = 0
+        self._cache = PrefixCache(config.cache_tokens)
+        self._waiting: list[tuple[Request, asyncio.Future[Piece]]] = []
+        self._server: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1)  # One, so that weights never change under a batch.
+
+    async def sample(self, request: Request) -> Piece:
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, future))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        piece: Piece = await future
+        return piece
+
+    async def load(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
+        def swap() -> None:
+            for name, parameter in self.model.named_parameters():
+                parameter.data.copy_(weights[name].detach())
+            self._cache.clear()
+            self._version = version
+
+        await asyncio.wrap_future(self._thread.submit(swap))
+
+    async def close(self) -> None:
+        if self._server:
+            self._server.cancel()
+        self._thread.shutdown(cancel_futures=True)
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            if len(self._waiting) < self._config.batch_size:
+                await asyncio.sleep(_GATHER_SECONDS)
+            batch = self._take_batch()
+            if not batch:
+                continue
+            work = asyncio.wrap_future(self._thread.submit(self._generate, [r for r, _ in batch]))
+            await asyncio.wait([work])
+            for index, (_, future) in enumerate(batch):
+                if future.done():
+                    continue
+                if error := work.exception():
+                    future.set_exception(InfrastructureError(f"the model failed: {error!r}"))
+                else:
+                    future.set_result(work.result()[index])
+
+    def _take_batch(self) -> list[tuple[Request, asyncio.Future[Piece]]]:
+        waiting = [entry for entry in self._waiting if not entry[1].done()]
+        size, longest = 0, 0
+        for request, _ in waiting[: self._config.batch_size]:
+            longest = max(longest, len(request.prompt))
+            if size and (size + 1) * longest > self._config.cache_tokens:
+                break
+            size += 1
+        self._waiting = waiting[size:]
+        return waiting[:size]
+
+    @torch.inference_mode()
+    def _generate(self, requests: Sequence[Request]) -> list[Piece]:
+        began = time.monotonic()
+        found = [self._cache.find(request.session, request.prompt[:-1]) for request in requests]
+        pasts = [self._prefill(r.prompt, past) for r, past in zip(requests, found, strict=True)]
+        rows = _Rows(self.model, pasts)
+        ids: list[list[int]] = [[] for _ in requests]
+        logprobs: list[list[float]] = [[] for _ in requests]
+        feed = [r.prompt[_length(past) :] for r, past in zip(requests, pasts, strict=True)]
+        for position in range(_SLICE_TOKENS):
+            drawn = _draw(rows.forward(feed), requests, position)
+            for row, (request, (token, logprob)) in enumerate(zip(requests, drawn, strict=True)):
+                if feed[row]:
+                    ids[row].append(token)
+                    logprobs[row].append(logprob)
+                    ended = token in request.stop_ids or len(ids[row]) == request.max_tokens
+                    feed[row] = [] if ended else [token]
+            if not any(feed):
+                break
+        for request, made, states in zip(requests, ids, rows.states(), strict=True):
+            self._cache.put(request.session, request.prompt + made[:-1], states)
+        # Each request's share of the work, so that an episode's clock does not grow with the load.
+        seconds = (time.monotonic() - began) / len(requests)
+        return [
+            Piece(made, values, self._version, seconds, _length(past))
+            for made, values, past in zip(ids, logprobs, found, strict=True)
+        ]
+
+    def _prefill(self, prompt: list[int], past: States | None) -> States | None:
+        unread = prompt[_length(past) : -1]
+        if len(unread) < _JOINT_PREFILL:
+            return past
+        row = _Rows(self.model, [past])
+        for start in range(0, len(unread), _PREFILL_CHUNK):
+            row.forward([unread[start : start + _PREFILL_CHUNK]])
+        return row.states()[0]
+
+
+def _length(states: States | None) -> int:
+    return 0 if states is None else states.shape[-2]
+
+
+class _Rows:
+    """Sequences of different lengths in one KV cache. A mask hides the padding between tokens."""
+
+    def __init__(self, model: Any, pasts: Sequence[States | None]) -> None:
+        self._model, self._cache = model, DynamicCache()
+        lengths = torch.tensor([_length(past) for past in pasts], device=model.device)
+        width = int(lengths.max())
+        self._mask = torch.arange(width, device=model.device) < lengths[:, None]
+        if width:
+            like = next(past for past in pasts if past is not None)
+            layers, _, heads, _, depth = like.shape
+            joint = like.new_zeros(layers, 2, len(pasts), heads, width, depth)
+            for row, past in enumerate(pasts):
+                if past is not None:
+                    joint[:, :, row, :, : _length(past)] = past
+            for layer, (keys, values) in enumerate(joint):
+                self._cache.update(keys, values, layer)
+
+    def forward(self, feed: Sequence[list[int]]) -> torch.Tensor:
+        """The logits after each row's new tokens."""
+        width = max(map(len, feed))
+        padded = [[-1] * (width - len(tokens)) + tokens for tokens in feed]
+        ids = torch.tensor(padded, device=self._mask.device)
+        self._mask = torch.cat([self._mask, ids >= 0], dim=1)
+        logits: torch.Tensor = self._model(
+            input_ids=ids.clamp(min=0),
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(1)[:, -width:] - 1).clamp(min=0),
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        ).logits
+        return logits[:, -1]
+
+    def states(self) -> list[States]:
+        layers: list[Any] = self._cache.layers
+        joint = torch.stack([states for layer in layers for states in (layer.keys, layer.values)])
+        joint = joint.unflatten(0, (-1, 2))
+        return [
+            joint[:, :, row].index_select(3, m.nonzero()[:, 0]) for row, m in enumerate(self._mask)
+        ]
+
+
+def _draw(
+    logits: torch.Tensor, requests: Sequence[Request], position: int
+) -> list[tuple[int, float]]:
+    """Each row's token and log-probability. The draw depends on its seed, not on its batch."""
+    settings = [
+        (r.temperature or 1e-9, r.top_p, random.Random(r.seed + position).random())
+        for r in requests
+    ]
+    temperature, top_p, uniform = logits.new_tensor(settings, dtype=torch.float64).T[:, :, None]
+    chances = (logits.double() / temperature).softmax(-1)
+    if any(request.top_p < 1 for request in requests):
+        ranked, order = chances.sort(descending=True)
+        chances = chances.scatter(1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
+    cumulative = chances.cumsum(-1)
+    total = cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, uniform * total, right=True)
+    logprobs = (chances.gather(1, tokens) / total).log()
+    return list(zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))

@@ -1,0 +1,153 @@
+"""A policy over any sampler that takes token ids and gives back ids and log-probabilities."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from msgspec import structs
+
+from autocompact.config import PolicyConfig
+from autocompact.episode import Episode, Finish, Message, Purpose, Usage
+from autocompact.errors import InfrastructureError
+from autocompact.formats.calls import MalformedCall
+from autocompact.formats.chat import ChatFormat
+from autocompact.formats.encoder import ContextEncoder
+from autocompact.policies.base import CUT_OFF, Reply
+
+_EMPTY_PIECES = 50  # In a row, before the sampler counts as stalled.
+
+
+@dataclass(frozen=True)
+class Request:
+    session: str  # Requests of one session share a prefix, so they go to one cache.
+    prompt: list[int]
+    max_tokens: int
+    seed: int
+    stop_ids: list[int]
+    temperature: float
+    top_p: float
+
+    def vllm_fields(self) -> dict[str, Any]:
+        """vLLM fills any field that is left out from the checkpoint's generation config."""
+        return {
+            "max_tokens": self.max_tokens,
+            "seed": self.seed,
+            "stop_token_ids": self.stop_ids,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A reply, or as much of it as was sampled before an interruption."""
+
+    ids: list[int]
+    logprobs: list[float]
+    version: int = 0
+    seconds: float = 0.0
+    cached: int | None = None
+
+
+class Sampler(Protocol):
+    async def sample(self, request: Request) -> Piece: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class TokenPolicy:
+    chat: ChatFormat
+    sampler: Sampler
+    config: PolicyConfig
+
+    @property
+    def vocabulary(self) -> str:
+        return self.chat.vocabulary
+
+    def session(self, episode: Episode) -> "TokenSession":
+        return TokenSession(self, episode)
+
+    async def close(self) -> None:
+        await self.sampler.close()
+
+
+class TokenSession:
+    def __init__(self, policy: TokenPolicy, episode: Episode) -> None:
+        self._policy, self._chat, self._episode = policy, policy.chat, episode
+        self.ruler = ContextEncoder(policy.chat, episode.start.tools)
+
+    def adopt(self, correction: Message) -> Message:
+        return structs.replace(correction, ids=self._chat.reply(correction))
+
+    async def reply(
+        self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
+    ) -> Reply:
+        config, prompt, stops = self._policy.config, self.ruler.encode(context), self._chat.stop_ids
+        sampling = config.sampling_temperature, config.top_p or 1.0
+        request = Request(self._episode.start.id, prompt, max_tokens, seed, stops, *sampling)
+        pieces = await self._sample_whole(request)
+        ids = [token for piece in pieces for token in piece.ids]
+        finish: Finish = "stop" if ids[-1] in stops else "length"
+        message = structs.replace(
+            self._read(ids, finish),
+            ids=ids,
+            logprobs=[value for piece in pieces for value in piece.logprobs],
+            versions=[piece.version for piece in pieces for _ in piece.ids],
+        )
+        usage = Usage(len(prompt), len(ids), pieces[0].cached)
+        seconds = sum(piece.seconds for piece in pieces)
+        known = self._segment_so_far()
+        extends = bool(known) and prompt[: len(known)] == known
+        added = prompt[len(known) :] if extends else prompt
+        return Reply(message, finish, usage, seconds, extends, added)
+
+    async def _sample_whole(self, request: Request) -> list[Piece]:
+        """An interrupted reply goes on where it stopped, with the tokens that it has left."""
+        pieces: list[Piece] = []
+        empty, timeout = 0, self._policy.config.timeout
+        while empty < _EMPTY_PIECES:
+            try:
+                async with asyncio.timeout(timeout):
+                    piece = await self._policy.sampler.sample(request)
+            except TimeoutError:
+                raise InfrastructureError(f"the sampler was silent for {timeout:g} s") from None
+            made = len(piece.ids)
+            if made != len(piece.logprobs) or made > request.max_tokens:
+                raise InfrastructureError("the sampler's ids and log-probabilities do not add up")
+            pieces.append(piece)
+            if made == request.max_tokens or (made and piece.ids[-1] in request.stop_ids):
+                return pieces
+            empty = 0 if made else empty + 1
+            request = replace(
+                request,
+                prompt=request.prompt + piece.ids,
+                max_tokens=request.max_tokens - made,
+                seed=request.seed + made,
+            )
+        raise InfrastructureError("the sampler keeps returning no tokens")
+
+    def _read(self, ids: list[int], finish: Finish) -> Message:
+        if finish == "length":
+            return Message("assistant", "policy", self._chat.decode(ids), problem=CUT_OFF)
+        text = self._chat.decode(ids[:-1])
+        try:
+            content, calls = self._chat.parse(text, self._episode.start.tools)
+        except MalformedCall as error:
+            return Message("assistant", "policy", text, problem=f"Nothing ran. {error}")
+        return Message("assistant", "policy", content, tuple(calls))
+
+    def _segment_so_far(self) -> list[int]:
+        exchanges = self._episode.exchanges
+        first = max((i for i, e in enumerate(exchanges) if not e.call.extends), default=0)
+        ids: list[int] = []
+        for exchange in exchanges[first:]:
+            ids += exchange.call.prompt_ids or ()
+            ids += exchange.reply.ids or ()
+        return ids

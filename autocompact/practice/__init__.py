@@ -1,0 +1,1 @@
+"""The quickstart's tiny world: tasks, judge and base model."""

@@ -1,0 +1,34 @@
+"""The quickstart's judge: fixed rules over the visible history, and nothing else."""
+
+import re
+from collections.abc import Sequence
+
+from autocompact.collect.judge import Verdict
+from autocompact.episode import Message, ReviewPoint, ToolCall
+from autocompact.prompts import SUMMARY_HEADING
+from autocompact.tasks.practice import module_path
+
+_LIMIT = re.compile(r"The limit is (\d+)\.")
+_MODULE = re.compile(r"module (\w+)")
+
+
+def summary(limit: str, module: str) -> str:
+    return f"{SUMMARY_HEADING}\nThe limit is {limit}.\nNext, open module {module}."
+
+
+class RuleJudge:
+    async def review(
+        self, point: ReviewPoint, context: Sequence[Message], proposal: Message
+    ) -> Verdict:
+        named = _MODULE.search(context[1].content)
+        limits = [limit for message in context for limit in _LIMIT.findall(message.content)]
+        if not named or not limits:
+            return Verdict("The limit has not been found yet.")
+        if point == "summary":
+            return Verdict("It needs the limit and the next step.", summary(limits[-1], named[1]))
+        if point == "continuation":
+            call = ToolCall("bash", {"command": f"cat {module_path(named[1])}"})
+            return Verdict("The summary names the module to open.", calls=(call,))
+        if context[-1].role == "tool" and _LIMIT.search(context[-1].content):
+            return Verdict("The documents have done their job.", calls=(ToolCall("compact"),))
+        return Verdict("The agent is in the middle of a phase.")

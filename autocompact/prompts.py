@@ -1,0 +1,39 @@
+"""What the harness says to the agent."""
+
+import msgspec
+from omegaconf import OmegaConf
+
+from autocompact.episode import Message
+from autocompact.errors import UserError
+from autocompact.files import find, read_yaml
+
+SUMMARY_HEADING = "# Auto Context Summary"
+
+
+class Prompts(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    system: str
+    compaction_advice: str  # Ends the system prompt where the agent has compact().
+    task: str  # `{statement}` stands for the task's text.
+    compacting: str  # The result of compact().
+    summary_request: str
+    summary_rejected: str
+    carried_summary: str  # `{summary}` stands for the summary.
+
+    def opening(self, statement: str, offers_compact: bool) -> list[Message]:
+        system = self.system + (self.compaction_advice if offers_compact else "")
+        return [
+            Message("system", "harness", system),
+            Message("user", "harness", self.task.replace("{statement}", statement)),
+        ]
+
+
+def load_prompts(name: str) -> Prompts:
+    path = find(name, "configs/prompts", ".yaml")
+    try:
+        prompts = msgspec.convert(OmegaConf.to_container(read_yaml(path)), Prompts)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: {error}") from error
+    for key, slot in (("task", "{statement}"), ("carried_summary", "{summary}")):
+        if slot not in getattr(prompts, key):
+            raise UserError(f"{path}: `{key}` must contain {slot}")
+    return prompts

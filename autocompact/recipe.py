@@ -1,0 +1,103 @@
+"""From a recipe file and `key=value` overrides to typed settings."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from autocompact.config import Config
+from autocompact.errors import UserError
+from autocompact.files import read_yaml
+
+DEFAULT_ARM = {"evaluate": "default", "collect": "collect"}
+_ARM_KEYS = {"policy", "context", "limits", "prices", "prompts", "concurrency"}
+_RUN_FILES = {"episodes", "checkpoints", "model", "preds", "discarded"}
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    arms: dict[str, Config]
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
+    """The recipe's stages in their order, and then its own job."""
+    for override in overrides:
+        if not re.match(r"[^=\s]+=", override):
+            raise UserError(f"`{override}` is not of the form key=value")
+    try:
+        given = OmegaConf.from_dotlist(list(overrides))
+        merged: Any = OmegaConf.merge({"out": f"runs/{path.stem}"}, read_yaml(path), given)
+        if isinstance(merged.out, int):
+            merged.out = str(merged.out)
+        if not merged.out or not isinstance(merged.out, str):
+            raise UserError("`out` must name a folder")
+        out = Path(merged.out).expanduser()
+        if merged.get("runtime") == "ray" and not out.is_absolute():
+            raise UserError("on Ray, `out` must be an absolute path that all nodes share")
+        merged.out = str(out.absolute())
+        settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
+        raise UserError(f"{path.name}: {str(error).partition('    full_key')[0]}") from error
+    shared = {key: value for key, value in settings.items() if key not in ("stages", "arms")}
+    jobs = []
+    for name, stage in _typed(settings, "").stages.items():
+        if name in _RUN_FILES or stage.keys() & {"out", "stages"}:
+            raise UserError(f"stages.{name} has a reserved name, or sets `out` or `stages`")
+        folder = {"out": f"{settings['out']}/{name}"}
+        jobs.append(_job(_merged(shared, stage) | folder, f"stages.{name}."))
+    return [*jobs, _job(settings, "")]
+
+
+def _job(settings: dict[str, Any], place: str) -> Job:
+    config, arms = _typed(settings, place), {}
+    if config.arms and config.job != "evaluate":
+        raise UserError(f"{place}arms: only an evaluation has arms")
+    for name, arm in config.arms.items():
+        arms[name] = _typed(_merged(settings, arm), f"{place}arms.{name}.")
+        if fixed := arm.keys() - _ARM_KEYS:
+            raise UserError(f"{place}arms.{name}: `{min(fixed)}` must be the same for all arms")
+    return Job(config, arms or {DEFAULT_ARM.get(config.job, "train"): config})
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in changes.items()
+    }
+
+
+def _typed(settings: dict[str, Any], place: str) -> Config:
+    _check_keys(settings, msgspec.to_builtins(Config()), place)
+    try:
+        return msgspec.convert(settings, Config, strict=False)
+    except msgspec.ValidationError as error:
+        fault, _, key = str(error).rpartition("`$.")
+        fault, key = fault.partition(" - at ")[0], key.rstrip("`")
+        raise UserError(f"{place}{key}: {fault}{_choices(key)}") from error
+
+
+def _check_keys(settings: dict[str, Any], known: dict[str, Any], place: str) -> None:
+    for key, value in settings.items():
+        if key not in known:
+            close = difflib.get_close_matches(str(key).lower(), known, n=1)
+            hint = f"did you mean {place}{close[0]}?" if close else f"try {', '.join(known)}"
+            raise UserError(f"unknown key {place}{key}: {hint}")
+        if isinstance(value, dict) and isinstance(known[key], dict) and known[key]:
+            _check_keys(value, known[key], f"{place}{key}.")
+
+
+def _choices(key: str) -> str:
+    kind: Any = msgspec.inspect.type_info(Config)
+    for name in key.split("."):
+        kind = next((f.type for f in getattr(kind, "fields", ()) if f.name == name), None)
+    return f" (use {', '.join(kind.values)})" if hasattr(kind, "values") else ""

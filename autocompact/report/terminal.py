@@ -1,0 +1,49 @@
+"""A run or an episode as text for a terminal."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from autocompact.episode import Compaction, Episode, Message
+from autocompact.report.results import Results
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def episode_list(results: Results) -> str:
+    rows = [[e.id, e.outcome, e.reason, str(e.steps), str(e.compactions)] for e in results.episodes]
+    return table([["episode", "outcome", "ended by", "steps", "compactions"], *rows])
+
+
+def transcript(episode: Episode) -> str:
+    """A command's output must not be able to drive the reader's terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], "\n\n".join(_parts(episode)))
+
+
+def _parts(episode: Episode) -> Iterator[str]:
+    notes: dict[Message, list[str]] = {}
+    for exchange in episode.exchanges:
+        if exchange.review and exchange.review.correction is not None:
+            note = f"[discarded by the judge: {exchange.review.reason}]"
+            notes[episode.messages[exchange.call.reply]] = [note]
+        if isinstance(done := exchange.result, Compaction):
+            change = f"{done.tokens_before} to {done.tokens_after} tokens"
+            notes[exchange.reply] = [
+                f"[{done.trigger} compaction: {change if done.accepted else 'rejected'}]"
+            ]
+    for message in episode.messages:
+        lines = [f"== {message.role} ({message.author})", message.content]
+        for call in message.calls:
+            lines.append(
+                f"{call.name}({', '.join(f'{k}={v!r}' for k, v in call.arguments.items())})"
+            )
+        yield "\n".join(filter(None, lines + notes.get(message, [])))
+    yield f"== patch\n{episode.patch.decode(errors='replace')}"
+    if episode.grade:
+        yield f"== tests\n{episode.grade.output}"
+    yield from (f"== infrastructure error\n{cause}" for cause in episode.failures)
+    yield f"== {episode.outcome} ({episode.reason or 'unfinished'})"

@@ -1,0 +1,1 @@
+"""Many episodes: the run folder, concurrency and retries."""

@@ -1,0 +1,87 @@
+"""The run folder: its lock, its manifest, and where its episodes lie."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autocompact.episode import FORMAT_VERSION, Episode
+from autocompact.errors import UserError
+from autocompact.files import write_json
+from autocompact.journal import read_episode
+
+_WRITTEN = ("episodes", "checkpoints", "model", "summary.json", "report.html", "preds.jsonl")
+_LIBRARIES = ("autocompact", "transformers", "torch", "swebench", "verl", "deepspeed", "vllm")
+
+
+class Manifest(msgspec.Struct):
+    format: int
+    config: dict[str, Any]
+    versions: dict[str, str]
+    identity: dict[str, dict[str, Any]]  # For each arm, all that shapes its results.
+
+
+def journal_path(run: Path, episode_id: str) -> Path:
+    return run / "episodes" / f"{episode_id}.jsonl"
+
+
+def journal_paths(run: Path, arm: str = "*") -> list[Path]:
+    return sorted((run / "episodes").glob(f"{arm}/*.jsonl"))
+
+
+def read_episodes(run: Path, arm: str = "*") -> Iterator[Episode]:
+    """One at a time, so that a run of any size can be read."""
+    return filter(None, map(read_episode, journal_paths(run, arm)))
+
+
+def read_manifest(run: Path) -> Manifest:
+    path = run / "manifest.json"
+    if not path.is_file():
+        raise UserError(f"{run} is not a run folder: it has no manifest.json")
+    try:
+        manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    if manifest.format != FORMAT_VERSION:
+        raise UserError(f"{path} has format {manifest.format}: upgrade autocompact to read it")
+    return manifest
+
+
+def record_manifest(run: Path, config: object, identity: dict[str, dict[str, Any]]) -> None:
+    """Refuses to mix new work with stored work that was made under other settings."""
+    stored: dict[str, dict[str, Any]] = {}
+    if not (run / "manifest.json").exists():
+        if clash := [name for name in _WRITTEN if (run / name).exists()]:
+            raise UserError(f"{run} is not a run folder, and its {clash[0]} would be overwritten")
+    elif any((run / name).exists() for name in _WRITTEN):
+        stored = read_manifest(run).identity
+    jobs = {settings["job"] for settings in (*stored.values(), *identity.values())}
+    if len(jobs) > 1:
+        raise UserError(f"{run} holds another kind of job: choose a new `out`")
+    for arm in stored.keys() & identity.keys():
+        old, new = stored[arm], identity[arm]
+        if changed := [key for key in sorted(old.keys() & new.keys()) if old[key] != new[key]]:
+            changes = "; ".join(f"{key} was {old[key]}, is now {new[key]}" for key in changed)
+            raise UserError(f"{run} cannot be resumed ({changes}): choose a new `out`")
+    versions = {}
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    manifest = Manifest(FORMAT_VERSION, msgspec.to_builtins(config), versions, stored | identity)
+    write_json(run / "manifest.json", manifest)
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """The kernel frees the lock however the job ends."""
+    run.mkdir(parents=True, exist_ok=True)
+    with (run / ".lock").open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another job is running in {run}") from None
+        yield

@@ -1,0 +1,72 @@
+"""What must stay the same for a run to be resumed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autocompact.config import Config
+from autocompact.files import find, find_model, read_text
+from autocompact.hashing import digest
+from autocompact.prompts import load_prompts
+from autocompact.runner.folder import journal_paths
+from autocompact.tasks.task import Task
+
+_EPISODES = ("context", "limits", "sandbox")
+_SECTIONS = {
+    "collect": (*_EPISODES, "judge"),
+    "evaluate": _EPISODES,
+    "grpo": (*_EPISODES, "grpo"),
+    "sft": ("sft",),
+    "pretrain": ("pretrain",),
+}
+_SAMPLE_BYTES = 1 << 20
+
+
+def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
+    """Files count by content, so a run may be moved. Speed, addresses and prices are free."""
+    policy = config.policy
+    found: dict[str, Any] = {
+        f"{section}.{key}": value
+        for section in _SECTIONS[config.job]
+        for key, value in msgspec.to_builtins(getattr(config, section)).items()
+    }
+    found.pop("grpo.steps", None)  # A run may be made longer.
+    template = policy.template and find(policy.template, "configs/templates", ".jinja")
+    served = policy.backend != "local" and config.job != "grpo"
+    found |= {
+        "job": config.job,
+        "seed": config.seed,
+        "prompts": digest(load_prompts(config.prompts)),
+        "policy.backend": policy.backend,
+        "policy.model": policy.model if served else _model(policy.model),
+        "policy.tokenizer": _model(policy.tokenizer),
+        "policy.template": digest(read_text(template)) if template else None,
+        "policy.temperature": policy.temperature,
+        "policy.top_p": policy.top_p,
+    }
+    if tasks:
+        found["tasks"] = f"{len(tasks)} tasks with hash {digest(tasks)[:12]}"
+    if config.job in ("collect", "evaluate"):
+        found["repeats"] = config.repeats
+    if config.job in ("sft", "grpo"):
+        found |= {"runtime": config.runtime, "learner.max_grad_norm": config.learner.max_grad_norm}
+    if config.job == "sft":
+        paths = journal_paths(Path(config.sft.data))
+        found["sft.data"] = digest([(path.name, path.stat().st_size) for path in paths])
+    return found
+
+
+def _model(name: str | None) -> str | None:
+    """A folder counts by each file's size and ends, since reading all weights takes minutes."""
+    if not name or not (folder := Path(find_model(name))).is_dir():
+        return name
+    samples = []
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".safetensors", ".bin", ".json", ".jinja"):
+            with path.open("rb") as file:
+                head = file.read(_SAMPLE_BYTES)
+                file.seek(max(0, path.stat().st_size - _SAMPLE_BYTES))
+                samples.append(digest(path.name, file.tell(), head, file.read()))
+    return f"a folder with hash {digest(samples)[:12]}"

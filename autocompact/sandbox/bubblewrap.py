@@ -1,0 +1,125 @@
+"""A bubblewrap sandbox with one attached shell, which starts a fresh one for each command."""
+
+import asyncio
+import secrets
+import shlex
+import shutil
+import socket
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from autocompact.errors import InfrastructureError, UserError
+from autocompact.sandbox.base import BASELINE, REPOSITORY, Environment, Result
+
+_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
+_SYSTEM_SETTINGS = ["/etc/alternatives", "/etc/ld.so.cache", "/etc/mime.types", "/etc/protocols"]
+_VARIABLES = {"HOME": "/tmp", "LANG": "C.UTF-8", "PAGER": "cat", "OMP_NUM_THREADS": "1"}
+_SPOOL = "/.spool"
+_SPOOL_BYTES = 256 << 20
+_GRACE_SECONDS = 120  # Past a command's timeout, silence means that the sandbox has stalled.
+_SET_UP = """\
+trap : INT
+echo "root:x:0:0::/tmp:/bin/bash" >/etc/passwd
+echo "root:x:0:" >/etc/group
+echo "127.0.0.1 localhost sandbox" >/etc/hosts
+"""
+
+
+def _arguments(environment: Environment) -> list[str]:
+    # As process 1 the attached shell cannot be killed from inside, and its end ends all the rest.
+    words = "--unshare-all --unshare-user --uid 0 --gid 0 --cap-drop ALL --hostname sandbox"
+    words += " --as-pid-1 --die-with-parent --new-session --proc /proc --remount-ro /proc"
+    words += f" --dev /dev --dir /etc --tmpfs /tmp --size {_SPOOL_BYTES} --tmpfs {_SPOOL}"
+    arguments = [shutil.which("bwrap") or "bwrap", *words.split()]
+    for path in map(Path, _SYSTEM):
+        if path.is_symlink():
+            arguments += ["--symlink", str(path.readlink()), str(path)]
+        else:
+            arguments += ["--ro-bind-try", str(path), str(path)]
+    for name in (*_SYSTEM_SETTINGS, *map(str, environment.read_only)):
+        arguments += ["--ro-bind-try", name, name]
+    for link, target in environment.links.items():
+        arguments += ["--symlink", target, link]
+    if tree := environment.tree:
+        arguments += ["--overlay-src", str(tree), "--tmp-overlay", REPOSITORY]
+        arguments += ["--overlay-src", str(tree / ".git"), "--tmp-overlay", BASELINE]
+    else:
+        arguments += ["--tmpfs", REPOSITORY, "--tmpfs", BASELINE]
+    return [*arguments, "--chdir", REPOSITORY, "/bin/bash", "--norc"]
+
+
+def check_bubblewrap(overlay: bool) -> None:
+    if not shutil.which("bwrap"):
+        raise UserError("bubblewrap is not installed: `apt-get install bubblewrap` installs it")
+    arguments = _arguments(Environment())
+    if overlay:
+        arguments[1:1] = ["--overlay-src", "/usr", "--tmp-overlay", "/overlay"]
+    trial = subprocess.run([*arguments, "-c", ":"], capture_output=True, text=True, env={})
+    if trial.returncode:
+        needs = "user namespaces" + (", and version 0.11 or later for overlays" if overlay else "")
+        raise UserError(f"bubblewrap does not work here (it needs {needs}): {trial.stderr}")
+
+
+@asynccontextmanager
+async def open_bubblewrap(environment: Environment) -> AsyncIterator["Bubblewrap"]:
+    """Nothing is kept on the host, so a kill of this process leaves nothing to clean up."""
+    # Unlike a pipe, a socket cannot be reopened through /proc by the agent's commands.
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            try:
+                process = subprocess.Popen(
+                    _arguments(environment),
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                    stderr=theirs.fileno(),
+                    env={"PATH": "/usr/bin:/bin"} | _VARIABLES | environment.variables,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise InfrastructureError(f"the sandbox did not start: {error}") from error
+        writer = None
+        try:
+            reader, writer = await asyncio.open_connection(sock=ours, limit=2 * _SPOOL_BYTES)
+            writer.write(f"{_SET_UP}exec 2>/dev/null\n".encode())
+            yield Bubblewrap(reader, writer)
+        finally:
+            process.kill()
+            if writer:
+                writer.transport.abort()
+            await asyncio.to_thread(process.wait)
+
+
+class Bubblewrap:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._commands = 0
+
+    async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:
+        self._commands += 1
+        # Output goes to a file of its own, so a background child can neither stall nor join it.
+        file, half, marker = f"{_SPOOL}/{self._commands}", limit // 2, secrets.token_hex(16)
+        receive = f"{{ head -c {len(stdin)} >{file}.in || head -c {len(stdin)} >/dev/null; }};"
+        script = (
+            f"{receive if stdin else ''} cd {REPOSITORY}; began=${{EPOCHREALTIME/./}};"
+            f" /usr/bin/timeout -s KILL {timeout:f} /bin/bash --norc -c {shlex.quote(command)}"
+            f" <{f'{file}.in' if stdin else '/dev/null'} >{file} 2>&1;"
+            " status=$? took=$((${EPOCHREALTIME/./} - began));"
+            f" {{ head -c {half}; LC_ALL=C IFS= read -rn1 -d '' next &&"
+            f' {{ [ "$next" ] && printf %s "$next" || printf "\\0"; tail -c {half}; }}; }} <{file};'
+            f" echo -n >{file}; echo {marker} $status $took\n"
+        )
+        try:
+            async with asyncio.timeout(timeout + _GRACE_SECONDS):
+                self._writer.write(script.encode() + stdin)
+                output = (await self._reader.readuntil(marker.encode()))[: -len(marker)]
+                status, microseconds = map(int, (await self._reader.readline()).split())
+        except asyncio.IncompleteReadError as error:
+            last_words = error.partial[-300:].decode(errors="replace")
+            raise InfrastructureError(f"the sandbox ended: {last_words}") from error
+        except (OSError, ValueError, asyncio.LimitOverrunError) as error:
+            raise InfrastructureError(f"the sandbox stopped answering: {error!r}") from error
+        timed_out = status == 137 and microseconds >= timeout * 1e6
+        return Result(output, status, timed_out, cut=len(output) > 2 * half)

@@ -1,0 +1,75 @@
+"""A training job's progress: its metrics, its checkpoints, and the model that it leaves."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autocompact.episode import FORMAT_VERSION
+from autocompact.errors import UserError
+from autocompact.files import atomic_folder, write_atomically, write_json
+from autocompact.train.learner import Learner
+from autocompact.train.ledger import Ledger
+
+Metrics = dict[str, Any]
+
+
+class Progress(msgspec.Struct):
+    format: int = FORMAT_VERSION
+    metrics: list[Metrics] = []  # One for each update.
+    ledger: Ledger = msgspec.field(default_factory=Ledger)
+
+    @property
+    def step(self) -> int:
+        return len(self.metrics)
+
+
+class Checkpoints:
+    def __init__(self, run: Path, learner: Learner, every: int) -> None:
+        self._run, self._learner, self._every = run, learner, every
+        self.progress = Progress()
+        if saved := self._saved():
+            stored = (saved[-1] / "progress.json").read_bytes()
+            self.progress = msgspec.json.decode(stored, type=Progress)
+            if self.progress.format != FORMAT_VERSION:
+                raise UserError(f"{saved[-1]} has a newer format: upgrade autocompact to read it")
+            learner.restore(saved[-1])
+        self._saved_step = self.progress.step
+        lines = msgspec.json.Encoder().encode_lines(self.progress.metrics)
+        write_atomically(run / "metrics.jsonl", lines)
+
+    def record(self, metrics: Metrics) -> None:
+        """Counts one update, and saves if that is due."""
+        self.progress.metrics.append({"step": self.progress.step + 1, **metrics})
+        with (self._run / "metrics.jsonl").open("ab") as file:
+            file.write(msgspec.json.encode(self.progress.metrics[-1]) + b"\n")
+        if self.progress.step % self._every == 0:
+            self.save()
+
+    def save(self) -> None:
+        if self.progress.step == self._saved_step:
+            return
+        older = self._saved()
+        with atomic_folder(self._run / "checkpoints" / f"{self.progress.step:06d}") as folder:
+            self._learner.save(folder)
+            write_json(folder / "progress.json", self.progress)
+        self._saved_step = self.progress.step
+        for folder in older:
+            shutil.rmtree(folder)
+
+    def _saved(self) -> list[Path]:
+        return sorted((self._run / "checkpoints").glob("[0-9]*"))
+
+
+def export_model(run: Path, learner: Learner, tokenizer: Any, planned_steps: int) -> None:
+    """The tokenizer goes along with the chat template that the model was trained with."""
+    with atomic_folder(run / "model") as folder:
+        learner.export(folder)
+        tokenizer.save_pretrained(folder)
+        (folder / ".steps").write_text(str(planned_steps))
+
+
+def is_exported(run: Path, planned_steps: int) -> bool:
+    mark = run / "model" / ".steps"
+    return mark.exists() and mark.read_text() == str(planned_steps)

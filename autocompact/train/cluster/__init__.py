@@ -1,0 +1,1 @@
+"""The Ray runtime: verl, DeepSpeed and vLLM."""

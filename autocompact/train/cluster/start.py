@@ -1,0 +1,29 @@
+"""Joins the Ray cluster. This comes before verl is imported, as verl picks its platform then."""
+
+import os
+
+import ray
+
+from autocompact.config import Config
+from autocompact.errors import UserError
+
+
+def join_cluster(config: Config) -> None:
+    cluster = config.cluster
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
+    if cluster.device == "cpu":
+        plugins = f"{__package__}.cpu_platform,{__package__}.cpu_rollout"
+        variables |= {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": plugins}
+        variables |= {"DS_ACCELERATOR": "cpu"}
+    os.environ.update(variables)
+    if not ray.is_initialized():
+        try:
+            ray.init("auto", runtime_env={"env_vars": variables})
+        except ConnectionError as error:
+            raise UserError(f"runtime=ray needs a running Ray cluster: {error}") from None
+    needed = cluster.learner_nodes * cluster.learner_gpus
+    if config.job == "grpo":
+        needed += cluster.sampler_nodes * cluster.sampler_gpus
+    present = int(ray.cluster_resources().get("GPU", 0))
+    if needed > present:
+        raise UserError(f"the `cluster` keys ask for {needed} GPUs, and Ray has {present}")

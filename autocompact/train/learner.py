@@ -1,0 +1,76 @@
+"""The learner's interface, and the learner that runs in this process."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from autocompact.config import LearnerConfig
+from autocompact.errors import UserError
+from autocompact.train.update import Batch, metrics, micro_batch_loss, plan
+
+NOT_FINITE = "the gradient is not finite, so training stops at its last checkpoint"
+
+
+class Learner(Protocol):
+    def update(self, batch: Batch) -> dict[str, float | None]:
+        """Take exactly one optimizer step."""
+
+    def save(self, folder: Path) -> None:
+        """Write the weights and the optimizer's state."""
+
+    def restore(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path) -> None:
+        """Write the weights as transformers loads them."""
+
+
+def prepare_for_training(model: Any, config: LearnerConfig) -> torch.optim.Optimizer:
+    model.train()
+    # The sampler has no dropout, and both must see one distribution.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        if isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0
+    if config.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    return torch.optim.AdamW(model.parameters(), lr=0.0, weight_decay=0.0)
+
+
+def set_learning_rate(optimizer: Any, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+class LocalLearner:
+    def __init__(self, model: Any, config: LearnerConfig) -> None:
+        self.model = model
+        self._config = config
+        self._optimizer = prepare_for_training(model, config)
+
+    def update(self, batch: Batch) -> dict[str, float | None]:
+        self._optimizer.zero_grad()
+        sums = torch.zeros(3, device=self.model.device)
+        for rows in plan(batch.rows, self._config.micro_batch_tokens)[0]:
+            loss, part = micro_batch_loss(self.model, rows, batch, self.model.device)
+            torch.autograd.backward(loss)
+            sums += part
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
+        if not norm.isfinite():
+            raise UserError(NOT_FINITE)
+        set_learning_rate(self._optimizer, batch.learning_rate)
+        self._optimizer.step()
+        return metrics(sums, float(norm))
+
+    def save(self, folder: Path) -> None:
+        state = {"model": self.model.state_dict(), "optimizer": self._optimizer.state_dict()}
+        torch.save(state, folder / "learner.pt")
+
+    def restore(self, folder: Path) -> None:
+        state = torch.load(folder / "learner.pt", map_location="cpu")
+        self.model.load_state_dict(state["model"])
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def export(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)

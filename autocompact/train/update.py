@@ -1,0 +1,78 @@
+"""The update step that SFT and GRPO share on both runtimes. It needs only torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+MAX_RATIO = 2.0
+
+
+@dataclass(frozen=True)
+class Row:
+    """A segment as the learner sees it. Every list has one item per token."""
+
+    ids: list[int]
+    weights: list[float]  # The advantage, or 1 in SFT; 0 where the token is not trained.
+    logprobs: list[float] | None = None  # The sampler's. SFT has none.
+    current: list[bool] | None = None  # Sampled by the weights that are being updated.
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    tokens: int  # The loss's denominator: it also counts sampled tokens whose advantage is 0.
+    learning_rate: float
+    temperature: float = 1.0
+
+
+PADDING = Row([0, 0], [0.0, 0.0])
+
+
+def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> list[list[list[Row]]]:
+    """Each rank's micro-batches. ZeRO-3 needs the same number on all, so padding fills up."""
+    shares: list[list[list[Row]]] = [[] for _ in range(ranks)]
+    for index, row in enumerate(sorted(rows, key=lambda row: -len(row.ids))):
+        share = shares[index % ranks]
+        if not share or (len(share[-1]) + 1) * len(share[-1][0].ids) > max_tokens:
+            share.append([])
+        share[-1].append(row)
+    passes = max(1, *map(len, shares))
+    return [share + [[PADDING]] * (passes - len(share)) for share in shares]
+
+
+def micro_batch_loss(
+    model: Callable[..., Any], rows: Sequence[Row], batch: Batch, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """These rows' part of the batch's loss, and sums for `metrics`, to be added over the batch."""
+    width = max(len(row.ids) for row in rows)
+
+    def padded(columns: Sequence[Sequence[float] | None], dtype: torch.dtype) -> torch.Tensor:
+        table = [[*(column or ()), *[0] * (width - len(column or ()))] for column in columns]
+        return torch.tensor(table, dtype=dtype, device=device)
+
+    ids = padded([row.ids for row in rows], torch.long)
+    weights = padded([row.weights for row in rows], torch.float32)
+    current = padded([row.current for row in rows], torch.bool)
+    needed = ((weights != 0) | current).any(0)
+    needed[0], needed[-1] = False, True  # Nothing predicts token 0; a padding row needs one.
+    targets = needed.nonzero()[:, 0]
+    # Padding is on the right, where causal attention never looks.
+    logits = model(input_ids=ids, logits_to_keep=targets - 1, use_cache=False).logits
+    logprobs = -torch.nn.functional.cross_entropy(
+        (logits.float() / batch.temperature).flatten(0, 1),
+        ids[:, targets].flatten(),
+        reduction="none",
+    ).view(len(rows), -1)
+    weights, current = weights[:, targets], current[:, targets]
+    gap = torch.zeros_like(logprobs)
+    if rows[0].logprobs is not None:
+        gap = logprobs.detach() - padded([row.logprobs for row in rows], torch.float32)[:, targets]
+    loss = -(weights * gap.exp().clamp(max=MAX_RATIO) * logprobs).sum() / batch.tokens
+    return loss, torch.stack([loss.detach(), gap[current].abs().sum(), current.sum()])
+
+
+def metrics(sums: torch.Tensor, grad_norm: float) -> dict[str, float | None]:
+    loss, gap, measured = sums.tolist()
+    return {"loss": loss, "grad_norm": grad_norm, "gap": gap / measured if measured else None}

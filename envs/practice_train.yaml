@@ -1,0 +1,3 @@
+# Generated practice tasks for training.
+practice: train
+size: 1000

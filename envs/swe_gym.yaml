@@ -1,0 +1,2 @@
+# The published training set for GRPO. Its tasks run in Docker images.
+hub: SWE-Gym/SWE-Gym

@@ -1,0 +1,5 @@
+# Evaluates one policy. Give policy.model and tasks.source, and policy.url for a server.
+job: evaluate
+policy: {backend: local, model: "???"}
+tasks: {source: "???"}
+context: {strategy: learned, window: 32768}

@@ -1,0 +1,34 @@
+#!/usr/bin/env -S autocompact run
+# Asynchronous GRPO on Ray: `ray job submit recipes/grpo_swegym.yaml [key=value ...]`.
+# "published" marks a value from AutoCompact (arXiv 2610.02163). The loss is the published one
+# too: a mean over tokens, with no KL or entropy term.
+job: grpo
+runtime: ray
+out: /mnt/shared/autocompact/grpo_swegym  # All nodes must see this path.
+concurrency: 64  # ours
+tasks:
+  source: swe_gym  # published
+policy:
+  backend: vllm
+  # published; set this to your cold start's `model` folder, since the published run starts there.
+  model: Qwen/Qwen3-Coder-30B-A3B-Instruct
+  temperature: 1.0  # ours
+context:
+  strategy: learned
+  window: 32768  # published; ours: it bounds each segment, and an episode that overflows it ends
+  keep_turns: 2  # ours
+  show_usage: false  # ours
+limits:
+  steps: 50  # published; ours: compact() costs no step
+grpo:
+  group_size: 8  # published
+  batch_size: 64  # published; ours: it counts groups
+  learning_rate: 1.0e-6  # published
+  max_staleness: 1  # ours
+cluster:  # ours
+  learner_nodes: 2
+  learner_gpus: 8
+  sampler_nodes: 1
+  sampler_gpus: 8
+  tensor_parallel: 2
+  episode_workers: 8

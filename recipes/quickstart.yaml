@@ -1,0 +1,44 @@
+# All four stages, for a tiny model on generated repositories. This demonstrates the machinery;
+# it is not a benchmark. The top-level keys are the evaluation's, and every stage inherits them.
+job: evaluate
+seed: 0
+concurrency: 64
+threads: 1  # The other core runs the sandboxes.
+prompts: practice
+tasks: {source: practice, limit: 200}
+policy: {backend: local, model: practice_base}
+context:
+  strategy: learned
+  window: 176
+  keep_turns: 0
+  reply_tokens: 16
+  summary_tokens: 12
+  observation_tokens: 40
+limits: {steps: 10, command_seconds: 10, test_seconds: 10}
+prices: {input: 1, cached: 0.2, output: 5}  # Nominal, so that the arms' costs can be compared.
+learner: {gradient_checkpointing: false, micro_batch_tokens: 2048, checkpoint_every: 10}
+
+stages:
+  collect:
+    job: collect
+    repeats: 1
+    tasks: {source: practice_train, limit: 400}
+    judge: {rules: "autocompact.practice.judge:RuleJudge", continuation_turns: 1}
+  sft:
+    job: sft
+    sft: {data: "${out}/collect", epochs: 3, batch_size: 16, learning_rate: 5.0e-4}
+  grpo:
+    job: grpo
+    tasks: {source: practice_train, limit: 1000}
+    policy: {model: "${out}/sft/model"}
+    grpo: {steps: 40, batch_size: 8, group_size: 8, learning_rate: 1.5e-4, max_staleness: 1}
+
+arms:
+  base: {}
+  sft:
+    policy: {model: "${out}/sft/model"}
+  grpo:
+    policy: {model: "${out}/grpo/model"}
+  grpo_summary_ignored:
+    policy: {model: "${out}/grpo/model"}
+    context: {strategy: summary_ignored}

@@ -1,0 +1,110 @@
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import distribution
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import SMOLLM, shared
+
+from autocompact.config import PolicyConfig
+from autocompact.formats.chat import ChatFormat
+from autocompact.formats.load import load_format
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.fixture(scope="session")
+def qwen_backend():
+    """Qwen's real vocabulary, with Qwen3-Coder's control tokens at their real ids."""
+    from tokenizers import AddedToken, normalizers
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    added = json.loads(shared("qwen3-coder/tokenizer_config.json").read_text())
+    ranks = distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
+    backend = TikTokenConverter(str(ranks), QWEN_SPLIT, extra_special_tokens=[]).converted()
+    backend.normalizer = normalizers.NFC()
+    for number, token in added["added_tokens_decoder"].items():
+        backend.add_tokens(
+            [AddedToken(token["content"], special=token["special"], normalized=False)]
+        )
+        assert backend.token_to_id(token["content"]) == int(number)
+    return backend
+
+
+def qwen_format(backend, folder):
+    from transformers import PreTrainedTokenizerFast
+
+    template = json.loads(shared(f"{folder}/tokenizer_config.json").read_text())["chat_template"]
+    return ChatFormat(
+        PreTrainedTokenizerFast(
+            tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template
+        )
+    )
+
+
+@pytest.fixture(scope="session")
+def qwen(qwen_backend):
+    return qwen_format(qwen_backend, "qwen3-coder")
+
+
+@pytest.fixture(scope="session")
+def qwen_thinking(qwen_backend):
+    return qwen_format(qwen_backend, "qwen3-thinking")
+
+
+@pytest.fixture(scope="session")
+def practice():
+    return load_format(PolicyConfig(model="practice_base"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture
+def serve():
+    """Starts a loopback server from `answer(path, body) -> (status, body)`; gives its URL."""
+    servers = []
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                status, response = answer(self.path, request)
+                content = json.dumps(response).encode()
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.send_header("Content-Length", str(len(content)))
+                self.send_header("Retry-After-Ms", "1")
+                self.end_headers()
+                self.wfile.write(content)
+
+            def log_message(self, *arguments):
+                pass
+
+        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.01], daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

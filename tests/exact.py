@@ -1,0 +1,35 @@
+"""The published loss written out token by token, for the update step to be held to."""
+
+import math
+import random
+
+import torch
+
+from autocompact.train.update import Batch, Row
+
+
+def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2):
+    rng, made = random.Random(seed), []
+    for _ in range(rows):
+        length, advantage = rng.randint(3, 14), rng.uniform(-2, 2)
+        sampled = [False, *(rng.random() < 0.5 for _ in range(length - 2)), True]
+        ids = [rng.randrange(32) for _ in sampled]
+        logprobs = [rng.uniform(-7, -2) * flag for flag in sampled]
+        made.append(Row(ids, [advantage * flag for flag in sampled], logprobs, sampled))
+    return Batch(made, sum(sum(row.current) for row in made) + 3, learning_rate, temperature)
+
+
+def exact_gradient(model, batch):
+    """The loss, its gradient, and each token's ratio. One forward pass for every token."""
+    model.eval().zero_grad()
+    loss, ratios = 0, []
+    for row in batch.rows:
+        for place, advantage in enumerate(row.weights):
+            if advantage:
+                logits = model(torch.tensor([row.ids[:place]])).logits[0, -1]
+                logprob = (logits / batch.temperature).log_softmax(-1)[row.ids[place]]
+                ratios.append(math.exp(logprob.item() - row.logprobs[place]))
+                loss = loss - advantage * min(ratios[-1], 2) * logprob / batch.tokens
+    loss.backward()
+    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return loss.item(), gradient, ratios

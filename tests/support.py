@@ -1,0 +1,174 @@
+"""Helpers that several test files share. Only a model's replies are ever scripted."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from autocompact.config import Config
+from autocompact.episode import Message, ToolCall
+from autocompact.policies.tokens import Piece, TokenPolicy
+from autocompact.prompts import SUMMARY_HEADING
+from autocompact.runner.runner import Attempt, Runner
+from autocompact.tasks.task import InlineFiles, Task
+
+ROOT = Path(__file__).parent.parent
+AUTOCOMPACT = str(Path(sys.executable).with_name("autocompact"))
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRACTICE = [
+    "policy.model=practice_base",
+    "prompts=practice",
+    "tasks.source=practice_train",
+    "context={window: 176, keep_turns: 0, reply_tokens: 16, summary_tokens: 12}",
+    "limits.steps=10",
+    "threads=1",
+]
+
+TASK = Task(
+    id="calc",
+    statement="add() subtracts.",
+    repository=InlineFiles({"calc.py": "def add(a, b):\n    return a - b\n"}),
+    gold_patch="",
+    test_patch=(
+        "--- /dev/null\n+++ b/check.py\n@@ -0,0 +1,2 @@\n+from calc import add\n"
+        '+print("PASSED" if add(1, 2) == 3 else "FAILED", "check.py::add")\n'
+    ),
+    test_command="python -S check.py",
+    log_parser="parse_log_pytest",
+    fail_to_pass=["check.py::add"],
+    pass_to_pass=[],
+)
+FIX = ToolCall("edit", {"path": "calc.py", "old": "a - b", "new": "a + b"})
+COMPACT, SUBMIT = ToolCall("compact"), ToolCall("submit")
+SUMMARY = f"{SUMMARY_HEADING}\nThe fault is in calc.py."
+
+
+def needs(available, reason):
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    path = ROOT.parent / "shared/data" / name
+    needs(path.exists(), f"the outside test data ../shared/data/{name} is absent")
+    return path
+
+
+def bash(command):
+    return ToolCall("bash", {"command": command})
+
+
+def make_config(out, **settings):
+    return msgspec.convert({"out": str(out), "retries": 0, **settings}, Config)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+class Script:
+    """A sampler. A reply is text, a call, a tuple of calls, ids, a Piece or an exception.
+
+    `replies` is a list, or a function of the request.
+    """
+
+    def __init__(self, chat, replies):
+        self.chat, self.requests, self.pieces = chat, [], []
+        self.next = replies if callable(replies) else lambda _, queue=list(replies): queue.pop(0)
+
+    def ids(self, reply):
+        if isinstance(reply, list):
+            return reply
+        if isinstance(reply, str):
+            return [*self.chat.tokenizer.encode(reply, add_special_tokens=False), self.chat.end_id]
+        calls = reply if isinstance(reply, tuple) else (reply,)
+        return self.chat.reply(Message("assistant", "policy", "", calls))
+
+    async def sample(self, request):
+        self.requests.append(request)
+        reply = self.next(request)
+        if isinstance(reply, BaseException):
+            raise reply
+        if not isinstance(reply, Piece):
+            ids = self.ids(reply)[: request.max_tokens]
+            reply = Piece(ids, [-len(self.requests) / 16] * len(ids))
+        self.pieces.append(reply)
+        return reply
+
+    async def close(self):
+        pass
+
+
+async def play(out, chat, replies, task=TASK, reviewer=None, member=0, **settings):
+    """One episode through the real runner, loop, sandbox and grader."""
+    config, script = make_config(out, **settings), Script(chat, replies)
+    runner = Runner(config, TokenPolicy(chat, script, config.policy), reviewer)
+    return await runner.run(Attempt("arm", task.id, task, member, 0)), script
+
+
+def asks_for_summary(chat, request):
+    return "about to be replaced by a summary" in chat.decode(request.prompt[-100:])
+
+
+def tool_results(episode):
+    return [message.content for message in episode.messages if message.role == "tool"]
+
+
+def chat_response(*calls, content=None, finish=None, prompt_tokens=500, cached=None):
+    """As the OpenAI API reference gives a chat completion."""
+    listed = [
+        {
+            "id": f"id{index}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+        }
+        for index, call in enumerate(calls)
+    ]
+    message = {"role": "assistant", "content": content, "tool_calls": listed or None}
+    finish = finish or ("tool_calls" if calls else "stop")
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 20}
+    if cached is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+    choice = {"index": 0, "message": message, "finish_reason": finish}
+    return {"object": "chat.completion", "choices": [choice], "usage": usage}
+
+
+def task_row(**changes):
+    local_env = {
+        "files": TASK.repository.files,
+        "test_cmd": TASK.test_command,
+        "log_parser": TASK.log_parser,
+    }
+    return {
+        "instance_id": TASK.id,
+        "problem_statement": TASK.statement,
+        "test_patch": TASK.test_patch,
+        "FAIL_TO_PASS": TASK.fail_to_pass,
+        "local_env": local_env,
+        **changes,
+    }
+
+
+def write_rows(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def tiny_model(moe=False, vocabulary=32, seed=0):
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
+
+    torch.manual_seed(seed)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": vocabulary}
+    shape |= {"initializer_range": 0.2, "attention_dropout": 0.3}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = Qwen3MoeConfig(**shape, **experts, head_dim=8) if moe else LlamaConfig(**shape)
+    return AutoModelForCausalLM.from_config(config)

@@ -1,0 +1,170 @@
+"""Evaluations through HTTP. The servers here follow vLLM 0.24's source and OpenAI's reference."""
+
+import pytest
+from support import (
+    COMPACT,
+    FIX,
+    SUBMIT,
+    SUMMARY,
+    Script,
+    bash,
+    chat_response,
+    read_json,
+    read_lines,
+    task_row,
+    write_rows,
+)
+
+from autocompact.cli import main
+from autocompact.episode import ToolCall
+from autocompact.runner.folder import read_episodes
+
+
+@pytest.fixture
+def evaluate(tmp_path, serve):
+    """Runs the job against these answers; gives the exit code and the requests."""
+    tasks, requests, answers = write_rows(tmp_path / "tasks.jsonl", task_row()), [], []
+
+    def answer(path, body):
+        requests.append({"path": path, **body})
+        response = answers.pop(0) if len(answers) > 1 else answers[0]
+        return response if isinstance(response, tuple) else (200, response)
+
+    settings = [f"out={tmp_path}/run", f"tasks.source={tasks}", f"policy.url={serve(answer)}"]
+
+    def run(responses, *overrides):
+        answers[:], requests[:] = responses, []
+        words = ["run", "evaluate", *settings, "policy.backend=chat", "policy.model=m", *overrides]
+        return main(words), requests
+
+    return run
+
+
+def the_arm(folder):
+    return read_json(folder / "run/summary.json")["arms"]["default"]
+
+
+def test_vllm_gets_ids_and_every_sampling_field_and_its_ids_are_kept(evaluate, tmp_path, qwen):
+    qwen.tokenizer.save_pretrained(tmp_path / "tokenizer")
+    fix, submit = (Script(qwen, []).ids(call) for call in (FIX, SUBMIT))
+
+    def completion(ids, finish):
+        logprobs = {"token_logprobs": [-0.5] * len(ids)}
+        choice = {"text": "", "token_ids": ids, "logprobs": logprobs, "finish_reason": finish}
+        return {"choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": len(ids)}}
+
+    answers = [
+        completion(fix[:5], "abort"),
+        completion(fix[5:], "stop"),
+        completion(submit, "stop"),
+    ]
+    code, requests = evaluate(
+        answers, "policy.backend=vllm", f"policy.tokenizer={tmp_path}/tokenizer"
+    )
+    explicit = {"path": "/v1/completions", "model": "m", "logprobs": 0, "return_token_ids": True}
+    explicit |= {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "repetition_penalty": 1.0}
+    assert all(explicit.items() <= request.items() for request in requests)
+    assert requests[1]["prompt"] == requests[0]["prompt"] + fix[:5]
+    [episode] = read_episodes(tmp_path / "run")
+    assert [exchange.reply.ids for exchange in episode.exchanges] == [fix, submit]
+    assert episode.exchanges[0].reply.logprobs == [-0.5] * len(fix)
+    assert (code, episode.outcome) == (0, "resolved")
+
+
+def test_a_chat_episode_compacts_and_is_priced(evaluate, tmp_path):
+    answers = [
+        chat_response(bash("cat calc.py"), prompt_tokens=500, cached=0),
+        chat_response(COMPACT, prompt_tokens=600, cached=100),
+        chat_response(content=SUMMARY, prompt_tokens=700, cached=0),
+        chat_response(FIX, SUBMIT, prompt_tokens=650, cached=0),
+    ]
+    code, requests = evaluate(answers, "prices={input: 10, cached: 1, output: 100}")
+    assert requests[1]["messages"][2]["tool_calls"][0]["function"]["arguments"] == (
+        '{"command": "cat calc.py"}'
+    )
+    assert requests[1]["messages"][3]["tool_call_id"] == "id0"
+    assert requests[2]["messages"][:4] == requests[1]["messages"]
+    assert [request["tool_choice"] for request in requests] == ["auto", "auto", "none", "auto"]
+    assert not {"temperature", "max_tokens"} & requests[0].keys()
+    arm = the_arm(tmp_path)
+    assert (code, arm["episodes"], arm["solved"], arm["compacted"]) == (0, 1, 1, 1)
+    cached = 0 + 520 + 620 + 500
+    assert arm["cost_usd"] == pytest.approx(((2450 - cached) * 10 + cached + 80 * 100) / 1e6)
+    assert arm["billed_usd"] == pytest.approx((2350 * 10 + 100 + 80 * 100) / 1e6)
+    [prediction] = read_lines(tmp_path / "run/preds.jsonl")
+    assert "+    return a + b" in prediction["model_patch"]
+    assert main(["grade", str(tmp_path / "tasks.jsonl"), str(tmp_path / "run/preds.jsonl")]) == 0
+
+
+def test_broken_chat_calls_run_nothing_and_leave_a_valid_history(evaluate, tmp_path):
+    broken = chat_response(FIX)
+    broken["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] = '{"path": '
+    mistyped = chat_response(ToolCall("bash", {"command": ["ls"]}))
+    answers = [broken, chat_response(FIX, finish="length"), mistyped, chat_response(SUBMIT)]
+    messages = evaluate(answers)[1][-1]["messages"]
+    assert ["tool_calls" in message for message in messages[2::2]] == [False, False, True]
+    for message, advice in zip(messages[3::2], ["JSON", "cut off", "type string"], strict=True):
+        assert advice in message["content"]
+    assert the_arm(tmp_path)["solved"] == 0
+
+
+def test_the_endpoint_s_count_drives_forced_compaction(evaluate, tmp_path):
+    answers = [chat_response(bash("true")), chat_response(FIX, prompt_tokens=5000)]
+    answers += [chat_response(content=SUMMARY), chat_response(SUBMIT)]
+    evaluate(answers, "context.force_at=4000")
+    [episode] = read_episodes(tmp_path / "run")
+    assert [compaction.trigger for compaction in episode.compactions] == ["forced"]
+
+
+def test_a_refused_key_stops_the_job_and_is_written_nowhere(
+    evaluate, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-secret")
+    refusal = {"error": {"message": "Incorrect key sk-test-secret"}}
+    for status, expected in ((401, 1), (500, 3)):
+        code, requests = evaluate([(status, refusal)], "retries=0")
+        assert (code, len(requests)) == (2, expected)
+    written = [path.read_text() for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert "sk-test-secret" not in "".join([*written, *capsys.readouterr()])
+
+
+def test_errors_score_nothing_and_a_rerun_finishes_only_them(evaluate, tmp_path):
+    settings = "repeats=2", "concurrency=1", "retries=0"
+    evaluate([chat_response(FIX, SUBMIT), (503, {})], *settings)
+    arm = the_arm(tmp_path)
+    assert (arm["episodes"], arm["errors"], arm["solved"]) == (2, 1, 1)
+    assert len(evaluate([chat_response(SUBMIT)], *settings)[1]) == 1
+    assert (the_arm(tmp_path)["errors"], the_arm(tmp_path)["solved"]) == (0, 0.5)
+    assert evaluate([(503, {})], *settings) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "change", ["policy.model=other", "limits.steps=7", "prompts=practice", "context.window=9999"]
+)
+def test_a_changed_setting_is_refused_by_name(evaluate, capsys, change):
+    assert evaluate([chat_response(SUBMIT)])[0] == 0
+    assert evaluate([{}], change) == (2, [])
+    assert f"({change.partition('=')[0]} was" in capsys.readouterr().err
+
+
+def test_a_changed_task_is_refused_and_a_changed_price_is_not(evaluate, tmp_path, capsys):
+    evaluate([chat_response(SUBMIT)])
+    assert evaluate([{}], "prices.output=1000000", "concurrency=3") == (0, [])
+    assert the_arm(tmp_path)["cost_usd"] == pytest.approx(20)
+    write_rows(tmp_path / "tasks.jsonl", task_row(problem_statement="Another."))
+    assert evaluate([{}]) == (2, [])
+    assert "(tasks was" in capsys.readouterr().err
+
+
+def test_report_and_show_keep_text_as_text(evaluate, tmp_path, capsys):
+    evaluate([chat_response(bash(r"printf '\033[2J'"), SUBMIT)])
+    run = (tmp_path / "run").rename(tmp_path / "<script>")
+    assert main(["report", str(run)]) == 0
+    page = (run / "report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+    assert main(["show", str(run)]) == main(["show", str(run), "default/calc.0"]) == 0
+    shown = capsys.readouterr().out
+    assert "default/calc.0" in shown
+    assert "\\x1b[2J" in shown
+    assert "\x1b" not in shown

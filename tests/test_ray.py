@@ -1,0 +1,80 @@
+"""Real Ray, verl and DeepSpeed, in a network namespace with nothing but loopback."""
+
+import subprocess
+import sys
+
+import torch
+from safetensors.torch import load_file
+from support import PRACTICE, ROOT, read_lines, shared, tiny_model
+
+from autocompact.recipe import load_recipe
+
+CPU_CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
+
+
+def on_a_ray_head(*command):
+    wrappers = [ROOT / "tests/isolated.sh", ROOT / "tests/ray_head.sh"]
+    done = subprocess.run(
+        [*wrappers, *command], cwd=ROOT, capture_output=True, text=True, timeout=800
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
+    return done.stdout
+
+
+def submit(out, *overrides):
+    small = [CPU_CLUSTER, "cluster.tensor_parallel=1", "cluster.episode_workers=2", f"out={out}"]
+    on_a_ray_head("ray", "job", "submit", "recipes/grpo_swegym.yaml", *small, *overrides)
+    return read_lines(out / "metrics.jsonl")
+
+
+def test_ray_job_submit_trains(tmp_path):
+    grpo = "grpo={steps: 4, batch_size: 4, group_size: 8, learning_rate: 3e-4, max_staleness: 1}"
+    updates = submit(tmp_path, *PRACTICE, grpo)
+    assert sorted(group for update in updates for group in update["groups"]) == [*range(16)]
+    assert all(update["staleness"] <= 1 and update["errors"] == 0 for update in updates)
+    assert any(update["mixed_groups"] and update["grad_norm"] > 0 for update in updates)
+    # The replica starts with random weights, so agreement shows that every sync arrived.
+    gaps = [update["gap"] for update in updates if update["gap"] is not None]
+    assert len(gaps) >= 2
+    assert max(gaps) < 1e-4
+    assert len([*tmp_path.glob("checkpoints/000004/deepspeed/*optim_states.pt")]) == 2
+    before = load_file(ROOT / "configs/models/practice_base/model.safetensors")
+    after = load_file(tmp_path / "model/model.safetensors")
+    assert before.keys() == after.keys()
+    assert all(0 < torch.dist(before[name], after[name], torch.inf) < 0.01 for name in before)
+
+
+def test_a_mixture_of_experts_syncs_and_runs_real_tasks(tmp_path, practice):
+    from autocompact.config import TasksConfig
+    from autocompact.runner.preflight import prepare_environments
+    from autocompact.tasks.load import load_tasks
+
+    tasks = TasksConfig(str(shared("tasks/local.jsonl")), ["pallets__flask-5014"])
+    prepare_environments(load_tasks(tasks))  # The namespace has no package index.
+    tiny_model(moe=True, vocabulary=len(practice.tokenizer)).save_pretrained(tmp_path / "moe")
+    practice.tokenizer.save_pretrained(tmp_path / "moe")
+    updates = submit(
+        tmp_path / "run",
+        f"policy={{model: {tmp_path}/moe, temperature: 0.7}}",
+        f"tasks={{source: {tasks.source}, ids: {tasks.ids}}}",
+        "context.reply_tokens=40",
+        "limits.steps=2",
+        "grpo={steps: 2, batch_size: 1, group_size: 2, max_staleness: 0}",
+    )
+    assert [(update["errors"], update["gap"] < 1e-4) for update in updates] == [(0, True)] * 2
+
+
+def test_two_zero3_ranks_match_one_process(tmp_path):
+    output = on_a_ray_head(sys.executable, "tests/ray_learner_check.py", tmp_path)
+    assert "two ranks match one process" in output
+
+
+def test_the_published_recipe_passes_verl_s_rollout_config():
+    from verl.utils.config import omega_conf_to_dataclass
+
+    from autocompact.train.cluster.sampler import verl_config
+
+    [job] = load_recipe(ROOT / "recipes/grpo_swegym.yaml")
+    rollout = omega_conf_to_dataclass(verl_config(job.config).actor_rollout_ref.rollout)
+    assert (rollout.name, rollout.checkpoint_engine.backend) == ("vllm", "nccl")
+    assert (rollout.max_model_len, rollout.logprobs_mode) == (32768, "processed_logprobs")
