@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from autocompact.config import Config
 from autocompact.errors import UserError
@@ -44,6 +44,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
             raise UserError("on Ray, `out` must be an absolute path that all nodes share")
         merged.out = str(out.absolute())
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is not set") from error
     except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(f"{path.name}: {str(error).partition('    full_key')[0]}") from error
     shared = {key: value for key, value in settings.items() if key not in ("stages", "arms")}

@@ -1,6 +1,7 @@
 # Makes the quickstart's base model, in `out`/model. configs/models/practice_base is its output.
 job: pretrain
 seed: 0
+threads: 1
 prompts: practice
 context: {window: 176}
 pretrain: {steps: 2000, batch_size: 32, learning_rate: 1.0e-3}

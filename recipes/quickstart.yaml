@@ -22,16 +22,16 @@ stages:
   collect:
     job: collect
     repeats: 1
-    tasks: {source: practice_train, limit: 400}
+    tasks: {source: practice_train, limit: 750}
     judge: {rules: "autocompact.practice.judge:RuleJudge", continuation_turns: 1}
   sft:
     job: sft
-    sft: {data: "${out}/collect", epochs: 3, batch_size: 16, learning_rate: 5.0e-4}
+    sft: {data: "${out}/collect", epochs: 6, batch_size: 8, learning_rate: 5.0e-4}
   grpo:
     job: grpo
     tasks: {source: practice_train, limit: 1000}
     policy: {model: "${out}/sft/model"}
-    grpo: {steps: 40, batch_size: 8, group_size: 8, learning_rate: 1.5e-4, max_staleness: 1}
+    grpo: {steps: 45, batch_size: 8, group_size: 8, learning_rate: 1.5e-4, max_staleness: 1}
 
 arms:
   base: {}

@@ -56,7 +56,9 @@ def llama_server(smollm, tmp_path):
     convert(Path(smollm), tmp_path / "model.gguf")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = f"llama-server --offline --host 127.0.0.1 --port {port} -c 4096 -np 1 --jinja".split()
+    command = (
+        f"llama-server --offline --host 127.0.0.1 --port {port} -c 4096 -np 1 -t 1 --jinja".split()
+    )
     command += ["-m", tmp_path / "model.gguf"]
     command += ["--chat-template-file", ROOT / "configs/templates/hermes.jinja"]
     with subprocess.Popen(command) as server:

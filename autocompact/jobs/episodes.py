@@ -16,7 +16,7 @@ from autocompact.policies.load import load_policy
 from autocompact.recipe import Job
 from autocompact.runner.folder import record_manifest
 from autocompact.runner.identity import identity
-from autocompact.runner.preflight import check_room, prepare_environments
+from autocompact.runner.preflight import prepare_environments
 from autocompact.runner.runner import Attempt, Runner, for_each
 from autocompact.tasks.task import Task
 
@@ -26,8 +26,6 @@ _ERRORS_IN_A_ROW = 32
 def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
     run = Path(job.config.out)
     reviewer = load_reviewer(job.config.judge) if job.config.job == "collect" else None
-    for config in job.arms.values():
-        check_room(config, tasks)
     record_manifest(run, job.config, {arm: identity(c, tasks) for arm, c in job.arms.items()})
     prepare_environments(tasks)
     for arm, config in job.arms.items():

@@ -4,22 +4,21 @@ import asyncio
 import json
 import os
 
-from autocompact.config import LimitsConfig, TasksConfig
+from autocompact.config import LimitsConfig, SandboxConfig, TasksConfig
 from autocompact.errors import InfrastructureError
 from autocompact.evaluate.predictions import read_predictions
-from autocompact.runner.preflight import prepare_environments
+from autocompact.runner.preflight import check_sandbox, prepare_environments
 from autocompact.runner.runner import for_each
-from autocompact.sandbox.bubblewrap import check_bubblewrap
 from autocompact.tasks.grader import Grader
 from autocompact.tasks.load import load_tasks
-from autocompact.tasks.task import SourceRelease, Task
+from autocompact.tasks.task import Task
 
 
 def run_grade(source: str, predictions: str) -> None:
     tasks = load_tasks(TasksConfig(source))
     patches = read_predictions(predictions, tasks)
     tasks = [task for task in tasks if task.id in patches]
-    check_bubblewrap(overlay=any(isinstance(task.repository, SourceRelease) for task in tasks))
+    check_sandbox(SandboxConfig(), tasks)
     prepare_environments(tasks)
     grader = Grader(LimitsConfig().test_seconds)
 

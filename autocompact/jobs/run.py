@@ -5,23 +5,27 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from autocompact.collect.judge import load_reviewer
+from autocompact.config import PolicyConfig
 from autocompact.episode import FORMAT_VERSION
-from autocompact.errors import UserError
 from autocompact.files import write_json
 from autocompact.jobs.episodes import run_episodes
 from autocompact.recipe import Job
 from autocompact.report.html import with_stages, write_report
 from autocompact.report.results import Results
 from autocompact.runner.folder import locked
-from autocompact.sandbox.bubblewrap import check_bubblewrap
-from autocompact.tasks.load import NEEDS_DOCKER, load_tasks
-from autocompact.tasks.task import SourceRelease, Task
+from autocompact.runner.preflight import check_room, check_sandbox
+from autocompact.tasks.load import load_tasks
+from autocompact.tasks.task import Task
+from autocompact.train.ledger import planned_steps
 
 log = logging.getLogger(__name__)
 
 
 def run_recipe(jobs: Sequence[Job], source: str) -> Results:
-    task_sets = [_tasks(job) for job in jobs]
+    task_sets = _preflight(jobs)
     with locked(Path(jobs[-1].config.out)):
         for job, tasks in zip(jobs, task_sets, strict=True):
             run = Path(job.config.out)
@@ -32,14 +36,25 @@ def run_recipe(jobs: Sequence[Job], source: str) -> Results:
     return results
 
 
-def _tasks(job: Job) -> list[Task]:
-    if job.config.job in ("sft", "pretrain"):
-        return []
-    tasks = load_tasks(job.config.tasks)
-    if job.config.sandbox.backend == "docker":
-        raise UserError(f"set sandbox.backend=bubblewrap: otherwise tasks {NEEDS_DOCKER}")
-    check_bubblewrap(overlay=any(isinstance(task.repository, SourceRelease) for task in tasks))
-    return tasks
+def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
+    """Each job's tasks. A fault in the last stage shows before the first one starts."""
+    task_sets = []
+    origins: dict[Path, PolicyConfig] = {}  # A model yet to be trained has its origin's format.
+    for job in jobs:
+        tasks = [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
+        task_sets.append(tasks)
+        if tasks:
+            check_sandbox(job.config.sandbox, tasks)
+        if job.config.job == "collect":
+            load_reviewer(job.config.judge)
+        if job.config.job == "grpo":
+            planned_steps(job.config.grpo, len(tasks))
+        for config in job.arms.values():
+            policy = origins.get(Path(config.policy.model), config.policy)
+            origins[Path(config.out, "model")] = policy
+            if tasks:
+                check_room(replace(config, policy=policy), tasks)
+    return task_sets
 
 
 def _run(job: Job, tasks: list[Task]) -> None:

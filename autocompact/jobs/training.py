@@ -12,11 +12,12 @@ from autocompact.models import load_model
 from autocompact.practice.pretrain import pretrain
 from autocompact.runner.folder import read_episodes, record_manifest
 from autocompact.runner.identity import identity
-from autocompact.runner.preflight import check_room, prepare_environments
+from autocompact.runner.preflight import prepare_environments
 from autocompact.tasks.task import Task
 from autocompact.train import grpo, sft
 from autocompact.train.checkpoints import Checkpoints, export_model, is_exported
 from autocompact.train.learner import Learner, LocalLearner
+from autocompact.train.ledger import planned_steps
 from autocompact.train.runtime import LocalRuntime, Runtime
 
 
@@ -44,8 +45,7 @@ def run_sft(config: Config) -> None:
 
 
 def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
-    run, steps = Path(config.out), grpo.planned_steps(config.grpo, len(tasks))
-    check_room(config, tasks)
+    run, steps = Path(config.out), planned_steps(config.grpo, len(tasks))
     if not _begin(config, steps, tasks):
         return
     prepare_environments(tasks)

@@ -8,8 +8,8 @@ from autocompact.episode import Message, ToolCall
 from autocompact.tasks.practice import UNSET, VALUES
 from autocompact.tasks.task import InlineFiles, Task
 
-GIVES_UP = 0.06  # At each step.
-MISREMEMBERS = 0.25  # The value, when it edits.
+GIVES_UP = 0.18  # At each step.
+MISREMEMBERS = 0.2  # The value, when it edits.
 
 
 def demonstrate(task: Task, rng: random.Random, fallibility: float) -> list[Message]:

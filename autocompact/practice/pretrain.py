@@ -27,6 +27,7 @@ TOOLS = tool_schemas(compact=True)
 
 def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
     torch.manual_seed(config.seed)
+    torch.set_num_threads(config.threads or torch.get_num_threads())
     prompts, settings = load_prompts(config.prompts), config.pretrain
     chat = ChatFormat(_tokenizer(prompts))
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}

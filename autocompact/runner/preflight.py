@@ -7,12 +7,21 @@ from tqdm import tqdm
 from autocompact.agent.tools import tool_schemas
 from autocompact.agent.window import Window
 from autocompact.compaction import STRATEGIES
-from autocompact.config import Config
+from autocompact.config import Config, SandboxConfig
 from autocompact.episode import FORMAT_VERSION, Episode, Start
+from autocompact.errors import UserError
 from autocompact.policies.load import load_ruler
 from autocompact.prompts import load_prompts
+from autocompact.sandbox.bubblewrap import check_bubblewrap
 from autocompact.tasks.environment import prepare
+from autocompact.tasks.load import NEEDS_DOCKER
 from autocompact.tasks.task import SourceRelease, Task
+
+
+def check_sandbox(config: SandboxConfig, tasks: Sequence[Task]) -> None:
+    if config.backend == "docker":
+        raise UserError(f"set sandbox.backend=bubblewrap: otherwise tasks {NEEDS_DOCKER}")
+    check_bubblewrap(overlay=any(isinstance(task.repository, SourceRelease) for task in tasks))
 
 
 def check_room(config: Config, tasks: Sequence[Task]) -> None:

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from autocompact.config import Config, GrpoConfig
+from autocompact.config import Config
 from autocompact.episode import Episode
 from autocompact.errors import UserError
 from autocompact.hashing import derive_seed
@@ -21,26 +21,12 @@ from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.task import Task
 from autocompact.train.advantages import weigh
 from autocompact.train.checkpoints import Checkpoints, Metrics
+from autocompact.train.ledger import planned_steps, total_groups
 from autocompact.train.runtime import Runtime
 from autocompact.train.update import Batch
 
 ARM = "train"
 Group = list[Episode]
-
-
-def total_groups(config: GrpoConfig, tasks: int) -> int | None:
-    return None if config.steps and not config.epochs else (config.epochs or 1) * tasks
-
-
-def planned_steps(config: GrpoConfig, tasks: int) -> int:
-    total = total_groups(config, tasks)
-    steps = config.steps or (total or 0) // config.batch_size
-    if total is not None and max(steps, 1) * config.batch_size > total:
-        raise UserError(
-            f"{max(steps, 1)} steps of grpo.batch_size={config.batch_size} need more than the "
-            f"{total} groups that the tasks give: raise grpo.epochs, or lower the batch size"
-        )
-    return steps
 
 
 class Grpo:

@@ -4,6 +4,24 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from autocompact.config import GrpoConfig
+from autocompact.errors import UserError
+
+
+def total_groups(config: GrpoConfig, tasks: int) -> int | None:
+    return None if config.steps and not config.epochs else (config.epochs or 1) * tasks
+
+
+def planned_steps(config: GrpoConfig, tasks: int) -> int:
+    total = total_groups(config, tasks)
+    steps = config.steps or (total or 0) // config.batch_size
+    if total is not None and max(steps, 1) * config.batch_size > total:
+        raise UserError(
+            f"{max(steps, 1)} steps of grpo.batch_size={config.batch_size} need more than the "
+            f"{total} groups that the tasks give: raise grpo.epochs, or lower the batch size"
+        )
+    return steps
+
 
 class Ledger(Struct):
     """Groups are numbered. One below `next_group` that is not pending is done for good."""
