@@ -16,7 +16,7 @@ class Section(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class TasksConfig(Section):
-    source: str = ""  # A name in envs/, a JSON or JSONL file, or a hub id.
+    source: str = ""  # A name in envs/, or a JSON or JSONL file.
     ids: list[str] = []  # Keep only these tasks.
     limit: Count | None = None  # Keep only the first so many.
 

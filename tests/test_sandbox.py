@@ -1,6 +1,6 @@
 import asyncio
+import os
 import socket
-import time
 from pathlib import Path
 
 import pytest
@@ -44,6 +44,12 @@ async def test_no_network_host_files_or_host_environment(tmp_path, monkeypatch):
             assert "check.py" not in await bash(sandbox, 5, "ls -a")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root owns the device nodes")
+async def test_the_host_s_device_nodes_work_but_are_mounted_read_only(sandbox):
+    options = await bash(sandbox, 5, "echo > /dev/null && findmnt -no VFS-OPTIONS /dev/null")
+    assert options.startswith("ro,")
+
+
 def running(marker):
     def command(path):
         try:
@@ -59,9 +65,6 @@ async def test_a_timeout_ends_the_children_and_the_episode_ends_the_rest():
         assert "timed out" in await bash(sandbox, 0.5, "sleep 300.17 & sleep 300.17")
         assert await bash(sandbox, 30, "sleep 300.18 & sleep 0.2; echo up") == "up\n"
         assert (running("300.17"), running("300.18")) == (0, 1)
-    deadline = time.monotonic() + 10
-    while running("300.18") and time.monotonic() < deadline:
-        await asyncio.sleep(0.05)
     assert running("300.18") == 0
 
 

@@ -1,13 +1,14 @@
 """A bubblewrap sandbox with one attached shell, which starts a fresh one for each command."""
 
 import asyncio
+import os
 import secrets
 import shlex
 import shutil
 import socket
 import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from autocompact.errors import InfrastructureError, UserError
@@ -15,7 +16,13 @@ from autocompact.sandbox.base import BASELINE, REPOSITORY, Environment, Result
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
 _SYSTEM_SETTINGS = ["/etc/alternatives", "/etc/ld.so.cache", "/etc/mime.types", "/etc/protocols"]
-_VARIABLES = {"HOME": "/tmp", "LANG": "C.UTF-8", "PAGER": "cat", "OMP_NUM_THREADS": "1"}
+_VARIABLES = {
+    "PATH": "/usr/bin:/bin",
+    "HOME": "/tmp",
+    "LANG": "C.UTF-8",
+    "PAGER": "cat",
+    "OMP_NUM_THREADS": "1",
+}
 _SPOOL = "/.spool"
 _SPOOL_BYTES = 256 << 20
 _GRACE_SECONDS = 120  # Past a command's timeout, silence means that the sandbox has stalled.
@@ -27,12 +34,24 @@ echo "127.0.0.1 localhost sandbox" >/etc/hosts
 """
 
 
-def _arguments(environment: Environment) -> list[str]:
+# Root owns the host's device nodes, and an owner needs no capability to change their modes.
+_FREEZE_DEVICES = [
+    "unshare",
+    "-Urm",
+    "sh",
+    "-c",
+    'mount -o remount,bind,ro /dev && exec "$@"',
+    "sh",
+]
+
+
+def _arguments(environment: Environment, *more: str) -> list[str]:
     # As process 1 the attached shell cannot be killed from inside, and its end ends all the rest.
     words = "--unshare-all --unshare-user --uid 0 --gid 0 --cap-drop ALL --hostname sandbox"
     words += " --as-pid-1 --die-with-parent --new-session --proc /proc --remount-ro /proc"
     words += f" --dev /dev --dir /etc --tmpfs /tmp --size {_SPOOL_BYTES} --tmpfs {_SPOOL}"
-    arguments = [shutil.which("bwrap") or "bwrap", *words.split()]
+    arguments = [*_FREEZE_DEVICES] if os.geteuid() == 0 else []
+    arguments += [shutil.which("bwrap") or "bwrap", *words.split(), *more]
     for path in map(Path, _SYSTEM):
         if path.is_symlink():
             arguments += ["--symlink", str(path.readlink()), str(path)]
@@ -53,10 +72,9 @@ def _arguments(environment: Environment) -> list[str]:
 def check_bubblewrap(overlay: bool) -> None:
     if not shutil.which("bwrap"):
         raise UserError("bubblewrap is not installed: `apt-get install bubblewrap` installs it")
-    arguments = _arguments(Environment())
-    if overlay:
-        arguments[1:1] = ["--overlay-src", "/usr", "--tmp-overlay", "/overlay"]
-    trial = subprocess.run([*arguments, "-c", ":"], capture_output=True, text=True, env={})
+    more = ["--overlay-src", "/usr", "--tmp-overlay", "/overlay"] if overlay else []
+    arguments = _arguments(Environment(), *more)
+    trial = subprocess.run([*arguments, "-c", ":"], capture_output=True, text=True, env=_VARIABLES)
     if trial.returncode:
         needs = "user namespaces" + (", and version 0.11 or later for overlays" if overlay else "")
         raise UserError(f"bubblewrap does not work here (it needs {needs}): {trial.stderr}")
@@ -75,7 +93,7 @@ async def open_bubblewrap(environment: Environment) -> AsyncIterator["Bubblewrap
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=theirs.fileno(),
-                    env={"PATH": "/usr/bin:/bin"} | _VARIABLES | environment.variables,
+                    env=_VARIABLES | environment.variables,
                     start_new_session=True,
                 )
             except OSError as error:
@@ -85,6 +103,10 @@ async def open_bubblewrap(environment: Environment) -> AsyncIterator["Bubblewrap
             reader, writer = await asyncio.open_connection(sock=ours, limit=2 * _SPOOL_BYTES)
             writer.write(f"{_SET_UP}exec 2>/dev/null\n".encode())
             yield Bubblewrap(reader, writer)
+            # Let the shell end by itself, so that bubblewrap reaps it and no orphan is left.
+            with suppress(OSError, TimeoutError):
+                writer.write_eof()
+                await asyncio.wait_for(reader.read(), _GRACE_SECONDS)
         finally:
             process.kill()
             if writer:

@@ -78,7 +78,7 @@ class CpuReplica(RolloutReplica):  # type: ignore[misc]
     async def launch_servers(self) -> None:
         self._server_address = _server_name(self.replica_rank)
         actor: Any = ray.remote(CpuServer).options(name=self._server_address, num_cpus=0)
-        self._server_handle = actor.remote(self.model_config.local_path)
+        self._server_handle = actor.remote(self.model_config.path)
         self.servers = [self._server_handle]
 
 

@@ -39,7 +39,7 @@ class RayLearner:
         shares = plan(batch.rows, self._config.learner.micro_batch_tokens, ranks)
         result: dict[str, float | None]
         result = self.workers.update(shares, [replace(batch, rows=[])] * ranks)[0]
-        if not math.isfinite(result["grad_norm"] or 0):
+        if not 0 <= (result["grad_norm"] or 0) < math.inf:  # DeepSpeed reports NaN as -1.
             raise UserError(NOT_FINITE)
         return result
 
