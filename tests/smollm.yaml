@@ -14,11 +14,11 @@ stages:
     judge: {rules: "???"}
   sft:
     job: sft
-    sft: {data: "${out}/collect", epochs: 6, batch_size: 2, learning_rate: 1.0e-4}
+    sft: {data: "${out}/collect", epochs: 4, batch_size: 2, learning_rate: 1.0e-4}
   grpo:
     job: grpo
     tasks: {ids: [pallets__flask-5014]}
-    policy: {model: "${out}/sft/model"}
+    policy: {model: "${out}/sft/model", temperature: 1.2}  # So that some attempts slip.
     grpo: {steps: 2, batch_size: 1, group_size: 8, learning_rate: 2.0e-6}
 arms:
   base: {}

@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import load_file
 from support import PRACTICE, ROOT, read_lines, shared, tiny_model
 
+from autocompact.config import TasksConfig
 from autocompact.recipe import load_recipe
+from autocompact.runner.preflight import prepare_environments
+from autocompact.tasks.load import load_tasks
 
 CPU_CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
 
@@ -28,15 +31,13 @@ def submit(out, *overrides):
 
 
 def test_ray_job_submit_trains(tmp_path):
-    grpo = "grpo={steps: 4, batch_size: 4, group_size: 8, learning_rate: 3e-4, max_staleness: 1}"
+    grpo = "grpo={steps: 4, batch_size: 4, group_size: 8, learning_rate: 3e-4, max_staleness: 0}"
     updates = submit(tmp_path, *PRACTICE, grpo)
     assert sorted(group for update in updates for group in update["groups"]) == [*range(16)]
-    assert all(update["staleness"] <= 1 and update["errors"] == 0 for update in updates)
+    assert all(update["staleness"] == 0 and update["errors"] == 0 for update in updates)
     assert any(update["mixed_groups"] and update["grad_norm"] > 0 for update in updates)
     # The replica starts with random weights, so agreement shows that every sync arrived.
-    gaps = [update["gap"] for update in updates if update["gap"] is not None]
-    assert len(gaps) >= 2
-    assert max(gaps) < 1e-4
+    assert all(update["gap"] < 1e-4 for update in updates)
     assert len([*tmp_path.glob("checkpoints/000004/deepspeed/*optim_states.pt")]) == 2
     before = load_file(ROOT / "configs/models/practice_base/model.safetensors")
     after = load_file(tmp_path / "model/model.safetensors")
@@ -44,11 +45,7 @@ def test_ray_job_submit_trains(tmp_path):
     assert all(0 < torch.dist(before[name], after[name], torch.inf) < 0.01 for name in before)
 
 
-def test_a_mixture_of_experts_syncs_and_runs_real_tasks(tmp_path, practice):
-    from autocompact.config import TasksConfig
-    from autocompact.runner.preflight import prepare_environments
-    from autocompact.tasks.load import load_tasks
-
+def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, practice):
     tasks = TasksConfig(str(shared("tasks/local.jsonl")), ["pallets__flask-5014"])
     prepare_environments(load_tasks(tasks))  # The namespace has no package index.
     tiny_model(moe=True, vocabulary=len(practice.tokenizer)).save_pretrained(tmp_path / "moe")
@@ -59,9 +56,10 @@ def test_a_mixture_of_experts_syncs_and_runs_real_tasks(tmp_path, practice):
         f"tasks={{source: {tasks.source}, ids: {tasks.ids}}}",
         "context.reply_tokens=40",
         "limits.steps=2",
-        "grpo={steps: 2, batch_size: 1, group_size: 2, max_staleness: 0}",
+        "grpo={steps: 3, batch_size: 1, group_size: 2, max_staleness: 1}",
     )
-    assert [(update["errors"], update["gap"] < 1e-4) for update in updates] == [(0, True)] * 2
+    assert [(update["errors"], update["staleness"] <= 1) for update in updates] == [(0, True)] * 3
+    assert updates[0]["gap"] < 1e-4
 
 
 def test_two_zero3_ranks_match_one_process(tmp_path):
