@@ -86,6 +86,13 @@ async def test_what_the_agent_does_to_its_own_shell_is_no_infrastructure_error(s
     assert await bash(sandbox, 5, "echo alive") == "alive\n"
 
 
+async def test_a_background_job_that_floods_its_output_harms_no_later_command(sandbox):
+    await bash(sandbox, 5, "(sleep 0.2; yes; touch /tmp/full) &")
+    await bash(sandbox, 30, "until [ -e /tmp/full ]; do sleep 0.1; done")
+    assert await edit(sandbox, 5, "calc.py", "-", "+") == "Edited."
+    assert "a + b" in await bash(sandbox, 5, "cat calc.py")
+
+
 async def test_a_sandbox_that_cannot_start_is_an_infrastructure_error(tmp_path):
     with pytest.raises(InfrastructureError):
         async with open_bubblewrap(Environment(tree=tmp_path / "absent")) as sandbox:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-import shlex
 import shutil
 import socket
 import subprocess
@@ -23,17 +22,9 @@ _VARIABLES = {
     "PAGER": "cat",
     "OMP_NUM_THREADS": "1",
 }
-_SPOOL = "/.spool"
 _SPOOL_BYTES = 256 << 20
 _GRACE_SECONDS = 120  # Past a command's timeout, silence means that the sandbox has stalled.
-_SET_UP = """\
-trap : INT
-echo "root:x:0:0::/tmp:/bin/bash" >/etc/passwd
-echo "root:x:0:" >/etc/group
-echo "127.0.0.1 localhost sandbox" >/etc/hosts
-"""
-
-
+_ATTACHED_SHELL = Path(__file__).with_name("attached.sh").read_text()
 # Root owns the host's device nodes, and an owner needs no capability to change their modes.
 _FREEZE_DEVICES = [
     "unshare",
@@ -49,7 +40,7 @@ def _arguments(environment: Environment, *more: str) -> list[str]:
     # As process 1 the attached shell cannot be killed from inside, and its end ends all the rest.
     words = "--unshare-all --unshare-user --uid 0 --gid 0 --cap-drop ALL --hostname sandbox"
     words += " --as-pid-1 --die-with-parent --new-session --proc /proc --remount-ro /proc"
-    words += f" --dev /dev --dir /etc --tmpfs /tmp --size {_SPOOL_BYTES} --tmpfs {_SPOOL}"
+    words += f" --dev /dev --dir /etc --tmpfs /tmp --size {_SPOOL_BYTES} --tmpfs /.spool"
     arguments = [*_FREEZE_DEVICES] if os.geteuid() == 0 else []
     arguments += [shutil.which("bwrap") or "bwrap", *words.split(), *more]
     for path in map(Path, _SYSTEM):
@@ -66,7 +57,7 @@ def _arguments(environment: Environment, *more: str) -> list[str]:
         arguments += ["--overlay-src", str(tree / ".git"), "--tmp-overlay", BASELINE]
     else:
         arguments += ["--tmpfs", REPOSITORY, "--tmpfs", BASELINE]
-    return [*arguments, "--chdir", REPOSITORY, "/bin/bash", "--norc"]
+    return [*arguments, "--chdir", REPOSITORY, "/bin/bash", "--norc", "-c", _ATTACHED_SHELL]
 
 
 def check_bubblewrap(overlay: bool) -> None:
@@ -74,9 +65,9 @@ def check_bubblewrap(overlay: bool) -> None:
         raise UserError("bubblewrap is not installed: `apt-get install bubblewrap` installs it")
     more = ["--overlay-src", "/usr", "--tmp-overlay", "/overlay"] if overlay else []
     arguments = _arguments(Environment(), *more)
-    trial = subprocess.run([*arguments, "-c", ":"], capture_output=True, text=True, env=_VARIABLES)
+    trial = subprocess.run(arguments, input="", capture_output=True, text=True, env=_VARIABLES)
     if trial.returncode:
-        needs = "user namespaces" + (", and version 0.11 or later for overlays" if overlay else "")
+        needs = f"user namespaces, and version {0.11 if overlay else 0.7} or later"
         raise UserError(f"bubblewrap does not work here (it needs {needs}): {trial.stderr}")
 
 
@@ -101,7 +92,6 @@ async def open_bubblewrap(environment: Environment) -> AsyncIterator["Bubblewrap
         writer = None
         try:
             reader, writer = await asyncio.open_connection(sock=ours, limit=2 * _SPOOL_BYTES)
-            writer.write(f"{_SET_UP}exec 2>/dev/null\n".encode())
             yield Bubblewrap(reader, writer)
             # Let the shell end by itself, so that bubblewrap reaps it and no orphan is left.
             with suppress(OSError, TimeoutError):
@@ -121,21 +111,13 @@ class Bubblewrap:
 
     async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:
         self._commands += 1
-        # Output goes to a file of its own, so a background child can neither stall nor join it.
-        file, half, marker = f"{_SPOOL}/{self._commands}", limit // 2, secrets.token_hex(16)
-        receive = f"{{ head -c {len(stdin)} >{file}.in || head -c {len(stdin)} >/dev/null; }};"
-        script = (
-            f"{receive if stdin else ''} cd {REPOSITORY}; began=${{EPOCHREALTIME/./}};"
-            f" /usr/bin/timeout -s KILL {timeout:f} /bin/bash --norc -c {shlex.quote(command)}"
-            f" <{f'{file}.in' if stdin else '/dev/null'} >{file} 2>&1;"
-            " status=$? took=$((${EPOCHREALTIME/./} - began));"
-            f" {{ head -c {half}; LC_ALL=C IFS= read -rn1 -d '' next &&"
-            f' {{ [ "$next" ] && printf %s "$next" || printf "\\0"; tail -c {half}; }}; }} <{file};'
-            f" echo -n >{file}; echo {marker} $status $took\n"
-        )
+        marker, half = secrets.token_hex(16), limit // 2
+        if "\0" in command:
+            raise InfrastructureError("a command cannot hold a NUL character")
+        request = f"{self._commands} {len(stdin)} {timeout:f} {half} {marker}\n{command}\0"
         try:
             async with asyncio.timeout(timeout + _GRACE_SECONDS):
-                self._writer.write(script.encode() + stdin)
+                self._writer.write(request.encode() + stdin)
                 output = (await self._reader.readuntil(marker.encode()))[: -len(marker)]
                 status, microseconds = map(int, (await self._reader.readline()).split())
         except asyncio.IncompleteReadError as error:
