@@ -40,7 +40,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
         if not merged.out or not isinstance(merged.out, str):
             raise UserError("`out` must name a folder")
         out = Path(merged.out).expanduser()
-        if merged.get("runtime") == "ray" and not out.is_absolute():
+        if str(merged.get("runtime")).lower() == "ray" and not out.is_absolute():
             raise UserError("on Ray, `out` must be an absolute path that all nodes share")
         merged.out = str(out.absolute())
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
@@ -79,27 +79,27 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _typed(settings: dict[str, Any], place: str) -> Config:
-    _check_keys(settings, msgspec.to_builtins(Config()), place)
+    checked = _check_names(settings, msgspec.inspect.type_info(Config), place)
     try:
-        return msgspec.convert(settings, Config, strict=False)
+        return msgspec.convert(checked, Config, strict=False)
     except msgspec.ValidationError as error:
         fault, _, key = str(error).rpartition("`$.")
-        fault, key = fault.partition(" - at ")[0], key.rstrip("`")
-        raise UserError(f"{place}{key}: {fault}{_choices(key)}") from error
+        raise UserError(f"{place}{key.rstrip('`')}: {fault.partition(' - at ')[0]}") from error
 
 
-def _check_keys(settings: dict[str, Any], known: dict[str, Any], place: str) -> None:
-    for key, value in settings.items():
+def _check_names(value: Any, kind: msgspec.inspect.Type, place: str) -> Any:
+    """Refuses an unknown key or choice, with a hint. A choice may be in any letter case."""
+    if isinstance(kind, msgspec.inspect.LiteralType):
+        if str(value).lower() not in kind.values or value is None:
+            choices = ", ".join(map(str, kind.values))
+            raise UserError(f"{place[:-1]} cannot be {value!r}: use {choices}")
+        return value.lower()
+    if not (isinstance(kind, msgspec.inspect.StructType) and isinstance(value, dict)):
+        return value
+    known = {field.name: field.type for field in kind.fields}
+    for key in value:
         if key not in known:
             close = difflib.get_close_matches(str(key).lower(), known, n=1)
             hint = f"did you mean {place}{close[0]}?" if close else f"try {', '.join(known)}"
             raise UserError(f"unknown key {place}{key}: {hint}")
-        if isinstance(value, dict) and isinstance(known[key], dict) and known[key]:
-            _check_keys(value, known[key], f"{place}{key}.")
-
-
-def _choices(key: str) -> str:
-    kind: Any = msgspec.inspect.type_info(Config)
-    for name in key.split("."):
-        kind = next((f.type for f in getattr(kind, "fields", ()) if f.name == name), None)
-    return f" (use {', '.join(kind.values)})" if hasattr(kind, "values") else ""
+    return {key: _check_names(item, known[key], f"{place}{key}.") for key, item in value.items()}

@@ -48,7 +48,7 @@ def test_the_training_recipes_hold_the_published_settings():
         ("quickstart context=5", "context"),
         ("quickstart out=", "`out`"),
         ("quickstart tasks.limit=0", "tasks.limit"),
-        ("quickstart policy.backend=VLLM", "use chat, local, vllm"),
+        ("quickstart policy.backend=sglang", "use chat, local, vllm"),
         ("quickstart policy.backend=chat", "needs policy.url"),
         ("quickstart policy.url=localhost:80", "http://HOST:PORT/v1"),
         ("quickstart policy.url=http://me:key@localhost/v1", "policy.api_key_env"),
@@ -73,6 +73,11 @@ def test_bad_input_gets_one_line_before_any_work(tmp_path, capsys, words, cause)
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not (tmp_path / "run").exists()
+
+
+def test_a_choice_may_be_in_any_letter_case():
+    [job] = load_recipe(ROOT / "recipes/grpo_swegym.yaml", ["policy.backend=vLLM"])
+    assert job.config.policy.backend == "vllm"
 
 
 def test_a_recipe_as_windows_saves_it_is_the_same(tmp_path):
