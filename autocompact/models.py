@@ -18,9 +18,13 @@ def load_model(config: Config, role: Literal["sampler", "learner"]) -> Any:
     return read_model(config, dtype).to("cuda" if on_gpu else "cpu")
 
 
-def read_model(config: Config, dtype: torch.dtype) -> Any:
+def limit_threads(config: Config) -> None:
     if config.threads:
         torch.set_num_threads(config.threads)
+
+
+def read_model(config: Config, dtype: torch.dtype) -> Any:
+    limit_threads(config)
     disable_progress_bar()
     name = config.policy.model
     try:

@@ -7,7 +7,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from autocompact.agent.loop import Reviewer
-from autocompact.collect.judge import load_reviewer
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.evaluate.predictions import write_predictions
@@ -23,9 +22,8 @@ from autocompact.tasks.task import Task
 _ERRORS_IN_A_ROW = 32
 
 
-def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
+def run_episodes(job: Job, tasks: Sequence[Task], reviewer: Reviewer | None) -> None:
     run = Path(job.config.out)
-    reviewer = load_reviewer(job.config.judge) if job.config.job == "collect" else None
     record_manifest(run, job.config, {arm: identity(c, tasks) for arm, c in job.arms.items()})
     prepare_environments(tasks)
     for arm, config in job.arms.items():

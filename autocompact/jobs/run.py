@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from autocompact.agent.loop import Reviewer
 from autocompact.collect.judge import load_reviewer
 from autocompact.config import PolicyConfig
 from autocompact.episode import FORMAT_VERSION
@@ -25,28 +26,27 @@ log = logging.getLogger(__name__)
 
 
 def run_recipe(jobs: Sequence[Job], source: str) -> Results:
-    task_sets = _preflight(jobs)
+    inputs = _preflight(jobs)
     with locked(Path(jobs[-1].config.out)):
-        for job, tasks in zip(jobs, task_sets, strict=True):
+        for job, (tasks, reviewer) in zip(jobs, inputs, strict=True):
             run = Path(job.config.out)
             log.info("%s in %s, from %s", job.config.job, run, source)
             with nullcontext() if job is jobs[-1] else locked(run):
-                _run(job, tasks)
+                _run(job, tasks, reviewer)
                 results = _report(run)
     return results
 
 
-def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
-    """Each job's tasks. A fault in the last stage shows before the first one starts."""
-    task_sets = []
+def _preflight(jobs: Sequence[Job]) -> list[tuple[list[Task], Reviewer | None]]:
+    """Each job's tasks and judge. A fault in the last stage shows before the first one starts."""
+    inputs = []
     origins: dict[Path, PolicyConfig] = {}  # A model yet to be trained has its origin's format.
     for job in jobs:
         tasks = [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
-        task_sets.append(tasks)
         if tasks:
             check_sandbox(job.config.sandbox, tasks)
-        if job.config.job == "collect":
-            load_reviewer(job.config.judge)
+        reviewer = load_reviewer(job.config.judge) if job.config.job == "collect" else None
+        inputs.append((tasks, reviewer))
         if job.config.job == "grpo":
             planned_steps(job.config.grpo, len(tasks))
         for config in job.arms.values():
@@ -54,12 +54,12 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
             origins[Path(config.out, "model")] = policy
             if tasks:
                 check_room(replace(config, policy=policy), tasks)
-    return task_sets
+    return inputs
 
 
-def _run(job: Job, tasks: list[Task]) -> None:
+def _run(job: Job, tasks: list[Task], reviewer: Reviewer | None) -> None:
     if job.config.job in ("collect", "evaluate"):
-        run_episodes(job, tasks)
+        run_episodes(job, tasks, reviewer)
         return
 
     from autocompact.jobs import training

@@ -14,6 +14,7 @@ from autocompact.config import Config
 from autocompact.episode import Message, ToolCall, split_turns
 from autocompact.files import find, read_text
 from autocompact.formats.chat import ChatFormat
+from autocompact.models import limit_threads
 from autocompact.practice.demonstrator import demonstrate
 from autocompact.practice.judge import summary
 from autocompact.prompts import Prompts, load_prompts
@@ -27,7 +28,7 @@ TOOLS = tool_schemas(compact=True)
 
 def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
     torch.manual_seed(config.seed)
-    torch.set_num_threads(config.threads or torch.get_num_threads())
+    limit_threads(config)
     prompts, settings = load_prompts(config.prompts), config.pretrain
     chat = ChatFormat(_tokenizer(prompts))
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
