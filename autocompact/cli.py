@@ -6,8 +6,12 @@ import logging
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autocompact.errors import UserError
+
+if TYPE_CHECKING:
+    from autocompact.config import Config
 
 log = logging.getLogger("autocompact")
 
@@ -40,9 +44,27 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def grade(arguments: argparse.Namespace) -> None:
-    from autocompact.jobs.grade import run_grade
+    from autocompact.jobs.task_commands import run_grade
 
-    run_grade(arguments.tasks, arguments.predictions)
+    run_grade(_settings(arguments), arguments.predictions)
+
+
+def prepare(arguments: argparse.Namespace) -> None:
+    from autocompact.jobs.task_commands import run_prepare
+
+    run_prepare(_settings(arguments))
+
+
+def validate(arguments: argparse.Namespace) -> None:
+    from autocompact.jobs.task_commands import run_validate
+
+    run_validate(_settings(arguments), arguments.output)
+
+
+def _settings(arguments: argparse.Namespace) -> "Config":
+    from autocompact.recipe import load_settings
+
+    return load_settings(arguments.tasks, arguments.overrides)
 
 
 def report(arguments: argparse.Namespace) -> None:
@@ -79,10 +101,19 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--dry-run", action="store_true", help="check and print the settings")
     command.set_defaults(handler=run)
 
-    command = commands.add_parser("grade", help="grade patches by their tasks' tests")
-    command.add_argument("tasks", help="a file of tasks, or a name in envs/")
-    command.add_argument("predictions", help="a SWE-bench predictions file, gold or empty")
-    command.set_defaults(handler=grade)
+    for handler, purpose in (
+        (prepare, "pull or build the tasks' images and environments"),
+        (validate, "find the tasks whose reward can be trusted"),
+        (grade, "grade patches by their tasks' tests"),
+    ):
+        command = commands.add_parser(handler.__name__, help=purpose)
+        command.add_argument("tasks", help="a name in envs/, a hub id, or a file")
+        if handler is grade:
+            command.add_argument("predictions", help="a SWE-bench predictions file, gold or empty")
+        if handler is validate:
+            command.add_argument("--output", type=Path, help="a YAML task set of the kept tasks")
+        command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+        command.set_defaults(handler=handler)
 
     command = commands.add_parser("report", help="write one HTML report for the runs")
     command.add_argument("runs", nargs="+", type=Path, metavar="run")
@@ -98,8 +129,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(words: list[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
-    # argparse would end the overrides at an option that stands among them.
-    arguments = _parser().parse_args(sorted(words, key=lambda word: word == "--dry-run"))
+    # argparse ends the overrides at an option that stands among them.
+    arguments, rest = (parser := _parser()).parse_known_args(words)
+    if rest and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

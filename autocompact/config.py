@@ -16,9 +16,22 @@ class Section(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class TasksConfig(Section):
-    source: str = ""  # A name in envs/, or a JSON or JSONL file.
+    """The filters apply in the order in which they stand here."""
+
+    source: str = ""  # A name in envs/, a hub id, or a YAML, JSON, JSONL or Parquet file.
+    split: str | None = None  # Of a hub data set. Unset: the one in envs/, or else `test`.
+    exclude: list[str] = []  # Leave these tasks out, unread.
     ids: list[str] = []  # Keep only these tasks.
+    repos: list[str] = []  # Keep only these repositories, as `owner/name`.
+    start: Whole = 0  # Keep the slice from this position, counted from 0,
+    stop: Count | None = None  # up to this one, which is left out.
+    sample: Count | None = None  # Keep so many, drawn at random.
+    sample_seed: int = 0
     limit: Count | None = None  # Keep only the first so many.
+    held_out: list[str] = []  # Sources with which a training set may share no task.
+    allow_overlap: bool = False  # Train on evaluation tasks, to test the machinery.
+    validate: bool | None = None  # Drop tasks with an unsound reward. Unset: in training only.
+    validation_repeats: Count = 3  # Times that the gold and the empty patch are each graded.
 
 
 class PolicyConfig(Section):
@@ -72,7 +85,26 @@ class LimitsConfig(Section):
 
 
 class SandboxConfig(Section):
-    backend: Literal["bubblewrap", "docker"] = "bubblewrap"
+    # `auto` is Docker for a task that names an image, and bubblewrap for the others.
+    backend: Literal["auto", "docker", "bubblewrap", "apptainer"] = "auto"
+    cpus: Count = 2  # Also the number of BLAS threads.
+    memory_gb: Annotated[float, Meta(ge=0.125, le=1e6)] = 8  # In GiB; also the largest file.
+    processes: Annotated[int, Meta(ge=32, le=4_000_000)] = 2048  # Threads count too.
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gb * 2**30)
+
+
+class ImagesConfig(Section):
+    """How images and environments are obtained. Credentials are those of `docker login`."""
+
+    mirror: str | None = None  # HOST[:PORT][/PREFIX], asked in place of Docker Hub.
+    archives: str | None = None  # A tar file from `docker save`, or a folder of them.
+    parallel: Count = 4  # Pulls and builds at once.
+    patience: NotNegative = 21600  # Seconds for which a registry's pull limit is waited out.
+    size_gb: NotNegative | None = None  # Disk that an image adds. Unset: 1, or 3 if unpacked.
+    reserve_gb: NotNegative = 5  # Disk that must stay free.
 
 
 class JudgeConfig(Section):
@@ -142,6 +174,7 @@ class Config(Section, kw_only=True):
     context: ContextConfig = field(default_factory=ContextConfig)
     limits: LimitsConfig = field(default_factory=LimitsConfig)
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    images: ImagesConfig = field(default_factory=ImagesConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     prices: PricesConfig = field(default_factory=PricesConfig)
     sft: SftConfig = field(default_factory=SftConfig)

@@ -122,8 +122,11 @@ class Stop(Record, frozen=True):
 
 
 class Grade(Record, frozen=True):
-    resolved: bool
+    resolved: bool  # The reward.
     output: str = ""
+    official: bool = False  # The verdict of SWE-bench's own rules, on the whole patch.
+    ignored: tuple[str, ...] = ()  # Changed files that the reward leaves out.
+    failed: tuple[str, ...] = ()  # Required tests that did not hold.
 
 
 class Failure(Record, frozen=True):

@@ -1,9 +1,17 @@
-"""The two kinds of failure that are not the policy's."""
+"""The kinds of failure that are not the policy's."""
 
 
 class UserError(Exception):
     """Something that the user must fix. The job stops, and the message is printed as one line."""
 
 
+class Unavailable(UserError):
+    """One task's environment cannot be pulled or built, though those of the others may be."""
+
+
 class InfrastructureError(Exception):
     """A sampler, sandbox or judge failed. The episode is retried, and never scored as a failure."""
+
+
+class BrokenTask(InfrastructureError):
+    """The task's own data is at fault, such as tests that do not apply to its repository."""

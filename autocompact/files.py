@@ -1,6 +1,7 @@
 """Finding bundled files, reading users' files, and writing files that survive a kill."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,13 +57,19 @@ def read_yaml(path: Path) -> DictConfig:
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """The rows of a JSONL file or of a JSON list, each with its place for error messages."""
+    """The rows of a Parquet, JSONL or JSON file, each with its place for error messages."""
+    if path.suffix.lower() == ".parquet":
+        yield from _read_parquet(path)
+        return
     text = read_text(path)
     place = str(path)
     try:
         if text.lstrip().startswith("["):
             for number, row in enumerate(msgspec.json.decode(text), 1):
                 yield f"{path}, row {number}", row
+            return
+        if text.lstrip().startswith("{\n"):  # One row, spread over lines.
+            yield place, msgspec.json.decode(text)
             return
         for number, line in enumerate(text.split("\n"), 1):
             place = f"{path}, line {number}"
@@ -72,8 +79,19 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{place}: {error}") from error
 
 
+def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield f"{path}, row {number}", row
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # Writers may race.
     with partial.open("wb") as file:
         file.write(content)
         file.flush()

@@ -1,6 +1,7 @@
 """From a recipe file and `key=value` overrides to typed settings."""
 
 import difflib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 
 import msgspec
 import yaml
-from omegaconf import OmegaConf
+from msgspec.structs import replace
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from autocompact.config import Config
@@ -18,7 +20,8 @@ from autocompact.files import read_yaml
 
 DEFAULT_ARM = {"evaluate": "default", "collect": "collect"}
 _ARM_KEYS = {"policy", "context", "limits", "prices", "prompts", "concurrency"}
-_RUN_FILES = {"episodes", "checkpoints", "model", "preds", "discarded"}
+_RUN_FILES = {"episodes", "checkpoints", "model", "preds", "discarded", "grades"}
+_TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "retries")
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,27 @@ class Job:
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
     """The recipe's stages in their order, and then its own job."""
+    return _load(path.stem, read_yaml(path), overrides)
+
+
+def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
     for override in overrides:
         if not re.match(r"[^=\s]+=", override):
             raise UserError(f"`{override}` is not of the form key=value")
     try:
         given = OmegaConf.from_dotlist(list(overrides))
-        merged: Any = OmegaConf.merge({"out": f"runs/{path.stem}"}, read_yaml(path), given)
+        merged: Any = OmegaConf.merge({"out": f"runs/{name}"}, recipe, given)
         if isinstance(merged.out, int):
             merged.out = str(merged.out)
         if not merged.out or not isinstance(merged.out, str):
             raise UserError("`out` must name a folder")
         out = Path(merged.out).expanduser()
-        if str(merged.get("runtime")).lower() == "ray" and not out.is_absolute():
-            raise UserError("on Ray, `out` must be an absolute path that all nodes share")
         merged.out = str(out.absolute())
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is not set") from error
     except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"{path.name}: {str(error).partition('    full_key')[0]}") from error
+        raise UserError(f"{name}: {str(error).partition('    full_key')[0]}") from error
     shared = {key: value for key, value in settings.items() if key not in ("stages", "arms")}
     jobs = []
     for name, stage in _typed(settings, "").stages.items():
@@ -55,7 +60,20 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
             raise UserError(f"stages.{name} has a reserved name, or sets `out` or `stages`")
         folder = {"out": f"{settings['out']}/{name}"}
         jobs.append(_job(_merged(shared, stage) | folder, f"stages.{name}."))
-    return [*jobs, _job(settings, "")]
+    jobs.append(_job(settings, ""))
+    if not out.is_absolute() and any(job.config.runtime == "ray" for job in jobs):
+        raise UserError("on Ray, `out` must be an absolute path that all nodes share")
+    return jobs
+
+
+def load_settings(source: str, overrides: Sequence[str]) -> Config:
+    """For the commands that take a task set and no recipe."""
+    for override in overrides:
+        if not override.startswith(_TASK_COMMAND_KEYS) or override.startswith("tasks.source"):
+            raise UserError(f"`{override}`: the keys here are {', '.join(_TASK_COMMAND_KEYS)}")
+    cores = len(os.sched_getaffinity(0))
+    [job] = _load("settings", OmegaConf.create({"concurrency": cores}), overrides)
+    return replace(job.config, tasks=replace(job.config.tasks, source=source))
 
 
 def _job(settings: dict[str, Any], place: str) -> Job:

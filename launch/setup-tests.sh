@@ -2,10 +2,32 @@
 # Everything that the tests need, beside the project itself.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-launch/setup.sh dev ip:iproute2 g++:g++ shellcheck:shellcheck
+launch/setup.sh dev ip:iproute2 g++:g++ shellcheck:shellcheck patch:patch openssl:openssl \
+  dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap skopeo:skopeo umoci:umoci
 # Only for Qwen's real vocabulary, which its makers ship in this package.
 .venv/bin/python -c 'from importlib.metadata import version; version("qwen-agent")' 2>/dev/null ||
   .venv/bin/pip install -q --no-deps qwen-agent==0.0.34
-if [ ! -x .venv/llama/bin/llama-server ] && command -v micromamba >/dev/null; then
-  micromamba create -y -q -p "$PWD/.venv/llama" -c conda-forge 'llama.cpp=*=cpu*'
+
+# Makes the folder $1 with conda-forge's packages, unless that was done before.
+from_conda_forge() {
+  [ -e "$1.done" ] || ! command -v micromamba >/dev/null ||
+    { rm -rf "$1" && micromamba create -y -q -p "$PWD/$1" -c conda-forge "${@:2}" && touch "$1.done"; }
+}
+from_conda_forge .venv/llama 'llama.cpp=*=cpu*'
+from_conda_forge .venv/apptainer apptainer
+
+# The parts of the test images. Their Docker daemon needs root, and so does debootstrap.
+[ "$(id -u)" = 0 ] || exit 0
+from_conda_forge .venv/images/conda --relocate-prefix /opt/miniconda3 conda python=3.11
+from_conda_forge .venv/images/testbed --relocate-prefix /opt/miniconda3/envs/testbed python=3.9 pip
+if [ ! -e .venv/images/debian.tar ]; then
+  root=$PWD/.venv/images/debian
+  rm -rf "$root"
+  unshare --mount debootstrap --variant=minbase --include=git,patch,procps,python3-pytest \
+    bookworm "$root" >/dev/null
+  ln -s python3 "$root/usr/bin/python"
+  tar -cf "$root.partial" -C "$root" --exclude='./var/cache/apt/*' --exclude='./var/lib/apt/*' \
+    --exclude='./usr/share/doc' --exclude='./usr/share/locale' --exclude='./dev/*' .
+  mv "$root.partial" "$root.tar"
+  rm -rf "$root"
 fi

@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup-tests.sh
-PATH=$PWD/.venv/bin:$PATH:$PWD/.venv/llama/bin exec pytest "$@"
+PATH=$PWD/.venv/bin:$PATH:$PWD/.venv/llama/bin:$PWD/.venv/apptainer/bin exec pytest "$@"

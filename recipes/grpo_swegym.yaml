@@ -8,6 +8,7 @@ out: /mnt/shared/autocompact/grpo_swegym  # All nodes must see this path.
 concurrency: 64  # ours
 tasks:
   source: swe_gym  # published
+  validate: true  # ours: tasks whose reward cannot be trusted here are dropped first
 policy:
   backend: vllm
   # published; set this to your cold start's `model` folder, since the published run starts there.

@@ -1,12 +1,14 @@
 import json
 import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distribution
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import SMOLLM, shared
+from images import CALC_IMAGE, build_calc, own_daemon
+from support import SMOLLM, needs, shared
 
 from autocompact.config import PolicyConfig
 from autocompact.formats.chat import ChatFormat
@@ -77,6 +79,27 @@ def smollm():
     from huggingface_hub import snapshot_download
 
     return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    with own_daemon() as started, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCKER_HOST", f"unix://{started.folder}/socket")
+        patch.setenv("DOCKER_CONFIG", str(started.folder))
+        build_calc(started)
+        (started.folder / "archives").mkdir()
+        started.save(CALC_IMAGE, started.folder / "archives/calc.tar")
+        yield started
+        assert started.containers() == []
+
+
+@pytest.fixture(params=["docker", "bubblewrap", "apptainer"])
+def backend(request, daemon, monkeypatch):
+    """Settings under which each back end finds the image of the calc task."""
+    needs(shutil.which("apptainer") or request.param != "apptainer", "apptainer is not installed")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(daemon.folder / request.param))
+    images = {"archives": str(daemon.folder / "archives"), "reserve_gb": 0, "size_gb": 0.2}
+    return {"sandbox": {"backend": request.param}, "images": images}
 
 
 @pytest.fixture

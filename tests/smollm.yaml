@@ -1,7 +1,7 @@
 # All four stages for a hub model on a real task. test_smollm.py gives the tasks and the judge.
 job: evaluate
 repeats: 4
-tasks: {source: "???", ids: [pallets__flask-5014, tobymao__sqlglot-3425]}
+tasks: {source: "???", ids: [pallets__flask-5014, tobymao__sqlglot-3425], allow_overlap: true}
 policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, template: hermes}
 context: {window: 1000, keep_turns: 0, reply_tokens: 80, summary_tokens: 32}
 limits: {steps: 2}

@@ -3,13 +3,19 @@
 import json
 import os
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from autocompact.agent import tools
+from autocompact.cli import main
 from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Message, ToolCall
+from autocompact.grading.grader import Grader
 from autocompact.policies.tokens import Piece, TokenPolicy
 from autocompact.prompts import SUMMARY_HEADING
 from autocompact.runner.runner import Attempt, Runner
@@ -63,6 +69,50 @@ def bash(command):
 
 def make_config(out, **settings):
     return msgspec.convert({"out": str(out), "retries": 0, **settings}, Config)
+
+
+def sandboxes(settings=None, **limits):
+    settings = dict(settings or {})
+    settings["sandbox"] = settings.get("sandbox", {}) | limits
+    return Sandboxes(make_config("", **settings))
+
+
+async def patch_of(command, task=TASK, settings=None):
+    async with sandboxes(settings).open(task) as workspace:
+        assert "[exit code" not in (said := await tools.bash(workspace.sandbox, 60, command)), said
+        return await workspace.patch()
+
+
+async def grade(task, patch, settings=None, seconds=120):
+    config = make_config("", limits={"test_seconds": seconds}, **settings or {})
+    return await Grader(config, Sandboxes(config)).grade(task, patch)
+
+
+def overrides(settings):
+    return [f"{section}={json.dumps(keys)}" for section, keys in settings.items()]
+
+
+def lines_of(capsys, *words, status=0):
+    """What a command prints, by task."""
+    assert main([*map(str, words)]) == status
+    printed = map(json.loads, capsys.readouterr().out.splitlines())
+    return {line.pop("instance_id"): line for line in printed}
+
+
+def running(*words):
+    """The processes on this machine with just that command line."""
+    wanted, found = "".join(f"{word}\0" for word in words).encode(), []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [int(path.parent.name)] if path.read_bytes() == wanted else []
+    return found
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
 
 
 def read_json(path):

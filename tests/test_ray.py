@@ -5,11 +5,10 @@ import sys
 
 import torch
 from safetensors.torch import load_file
-from support import PRACTICE, ROOT, read_lines, shared, tiny_model
+from support import PRACTICE, ROOT, read_lines, sandboxes, shared, tiny_model
 
 from autocompact.config import TasksConfig
 from autocompact.recipe import load_recipe
-from autocompact.runner.preflight import prepare_environments
 from autocompact.tasks.load import load_tasks
 
 CPU_CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
@@ -46,8 +45,8 @@ def test_ray_job_submit_trains(tmp_path):
 
 
 def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, practice):
-    tasks = TasksConfig(str(shared("tasks/local.jsonl")), ["pallets__flask-5014"])
-    prepare_environments(load_tasks(tasks))  # The namespace has no package index.
+    tasks = TasksConfig(str(shared("tasks/local.jsonl")), ids=["pallets__flask-5014"])
+    sandboxes().prepare(*load_tasks(tasks))  # The namespace has no package index.
     tiny_model(moe=True, vocabulary=len(practice.tokenizer)).save_pretrained(tmp_path / "moe")
     practice.tokenizer.save_pretrained(tmp_path / "moe")
     updates = submit(

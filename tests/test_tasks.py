@@ -1,101 +1,167 @@
-import asyncio
+"""Task sets: their schemas, files, filters and faults."""
+
 import json
+import shlex
+import shutil
 
 import pytest
-from msgspec.structs import replace
-from support import TASK, read_lines, shared, task_row, write_rows
+from support import TASK, grade, read_lines, shared, task_row, write_rows
 
-from autocompact.agent.tools import bash
 from autocompact.cli import main
 from autocompact.config import TasksConfig
-from autocompact.errors import InfrastructureError, UserError
-from autocompact.tasks import grader
-from autocompact.tasks.grader import Grader, is_resolved
+from autocompact.errors import UserError
+from autocompact.files import read_rows
 from autocompact.tasks.load import load_tasks
-from autocompact.tasks.workspace import open_workspace
+
+VERIFIED = "rows/swe_bench_verified_new_schema.parquet"
 
 
-async def patch_of(command, task=TASK):
-    async with open_workspace(task) as workspace:
-        await bash(workspace.sandbox, 30, command)
-        return await workspace.patch()
+def load(name, **filters):
+    return load_tasks(TasksConfig(str(shared(name)), **filters))
+
+
+def ids(tasks):
+    return [task.id for task in tasks]
+
+
+def test_every_verified_row_has_its_own_image_and_script():
+    rows, tasks = [row for _, row in read_rows(shared(VERIFIED))], load(VERIFIED)
+    assert len({task.repository.name for task in tasks}) == len(rows) == 500
+    for row, task in zip(rows, tasks, strict=True):
+        name = task.id.lower().replace("__", "_1776_")
+        assert task.repository.name == f"swebench/sweb.eval.x86_64.{name}:latest" == row["image"]
+        assert task.eval_script == row["eval_script"]
+        assert f"Output'\n{task.test_command}\n: '>>>>> End" in task.eval_script
+        assert task.fail_to_pass == json.loads(row["FAIL_TO_PASS"])
+
+
+# As the harnesses SWE-Gym/SWE-Bench-Fork (242429c) and SWE-rebench/SWE-bench-fork (39316f7) give.
+GYM_COMMANDS = {
+    "getmoto": "pytest -n0 -rA",
+    "facebookresearch": "pytest -rA --tb=long",
+    "dask": "pytest -n0 -rA --color=no",
+    "conan-io": "pytest -n0 -rA",
+    "iterative": "pytest -rA",
+}
+
+
+def files_of(patch):
+    return [line.split(" b/")[1] for line in patch.splitlines() if line.startswith("diff --git")]
+
+
+def test_swe_gym_rows_get_the_images_and_commands_of_their_harness():
+    tasks = {task.id: task for task in load("rows/swe_gym.jsonl")}
+    image = tasks["conan-io__conan-10960"].repository
+    assert image.name == "xingyaoww/sweb.eval.x86_64.conan-io_s_conan-10960:latest"
+    assert image.exports == ["export PYTHONPATH=${PYTHONPATH:-}:/testbed"]
+    *start, cases = shlex.split(tasks.pop("python__mypy-17071").test_command)
+    assert start == ["pytest", "-rA", "-k"]
+    assert cases.startswith("testTypeGuardTypeVarReturn or ")
+    assert len(tasks) == 9
+    for name, task in tasks.items():
+        start = GYM_COMMANDS[name.split("__")[0]]
+        assert task.test_command == " ".join([start, *files_of(task.test_patch)])
+
+
+def test_swe_rebench_rows_get_the_images_and_commands_of_their_harness():
+    rows = read_lines(shared("rows/swe_rebench.jsonl"))
+    for row, task in zip(rows, load("rows/swe_rebench.jsonl"), strict=True):
+        config = row["install_config"]
+        assert task.repository.name == f"{row['docker_image']}:latest"
+        assert task.test_command == " ".join([config["test_cmd"], *files_of(task.test_patch)])
+        assert (task.reinstall, task.log_parser) == (config["install"], config["log_parser"])
 
 
 @pytest.mark.parametrize(
-    ("command", "resolved"),
+    ("name", "fault"),
     [
-        ("sed -i s/-/+/ calc.py", True),
-        ("true", False),
-        ("echo 'print(\"PASSED check.py::add\")' > check.py", False),
-        ("sed -i s/-/+/ calc.py; echo 'my own test' > check.py", True),
-        ("echo 'import os; os._exit(0)' >> calc.py", False),
-        ("echo 'while True: pass' >> calc.py", False),
+        ("swe_bench_verified.parquet", "row 1: .*use the data set SWE-bench/SWE-bench_Verified"),
+        ("swe_polybench.jsonl", "line 1: .*SWE-PolyBench"),
     ],
 )
-async def test_the_task_s_own_tests_decide(command, resolved):
-    assert (await Grader(timeout=2).grade(TASK, await patch_of(command))).resolved == resolved
+def test_rows_that_cannot_run_say_what_to_use(name, fault):
+    with pytest.raises(UserError, match=fault):
+        load(f"rows/{name}")
 
 
-async def test_a_bad_patch_is_unresolved_and_a_bad_test_patch_is_an_error():
-    assert "does not apply" in (await Grader(5).grade(TASK, b"not a patch\n")).output
-    with pytest.raises(InfrastructureError, match="test patch"):
-        await Grader(5).grade(replace(TASK, test_patch="not a patch\n"), b"")
+def test_a_swe_rebench_row_without_an_image_names_the_split(tmp_path):
+    row = read_lines(shared("rows/swe_rebench.jsonl"))[0] | {"docker_image": None}
+    with pytest.raises(UserError, match="`filtered` split"):
+        load_tasks(TasksConfig(str(write_rows(tmp_path / "rows.jsonl", row))))
 
 
-async def test_identical_patches_are_graded_once(monkeypatch):
-    opened, real, one = [], grader.open_repository, Grader(5)
-    monkeypatch.setattr(grader, "open_repository", lambda task: opened.append(task) or real(task))
-    grades = await asyncio.gather(*(one.grade(TASK, b"") for _ in range(4)))
-    assert (len(opened), len(set(grades))) == (1, 1)
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """`datasets` takes a folder that is laid out as a repository on the hub for that repository."""
+    import datasets
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    gym = [r for r in read_lines(shared("rows/swe_gym.jsonl")) if r["repo"] == "getmoto/moto"]
+    for name, split, rows in [
+        ("SWE-bench/SWE-bench_Verified", "test", None),
+        ("SWE-Gym/SWE-Gym", "train", gym),
+        ("nebius/SWE-rebench", "filtered", read_lines(shared("rows/swe_rebench.jsonl"))),
+    ]:
+        (folder := tmp_path / name / "data").mkdir(parents=True)
+        path = folder / f"{split}-00000-of-00001.parquet"
+        datasets.Dataset.from_list(rows).to_parquet(path) if rows else shutil.copy(
+            shared(VERIFIED), path
+        )
 
 
-@pytest.mark.parametrize(
-    ("fox", "hen", "resolved"),
-    [("SKIPPED", "FAILED", False), ("FAILED", "SKIPPED", False), ("PASSED", "PASSED", True)],
-)
-def test_an_id_that_was_cut_short_needs_all_of_its_tests(fox, hen, resolved):
-    task = replace(TASK, pass_to_pass=["t.py::p[red"])
-    statuses = {"check.py::add": "PASSED", "t.py::p[red fox]": fox, "t.py::p[red hen]": hen}
-    assert is_resolved(task, statuses) == resolved
+def test_each_set_loads_by_its_name_or_its_hub_id(hub):
+    for name, hub_id, expected in [
+        ("swe_bench_verified", "SWE-bench/SWE-bench_Verified", load(VERIFIED)),
+        ("swe_gym", "SWE-Gym/SWE-Gym", load("rows/swe_gym.jsonl")[:5]),
+        ("swe_rebench", "nebius/SWE-rebench", load("rows/swe_rebench.jsonl")),
+    ]:
+        assert load_tasks(TasksConfig(name)) == load_tasks(TasksConfig(hub_id)) == expected
+    with pytest.raises(UserError, match="nobody/nothing cannot be loaded"):
+        load_tasks(TasksConfig("nobody/nothing"))
 
 
-@pytest.mark.parametrize(("source", "outcome"), [("gold", "resolved"), ("empty", "unresolved")])
-def test_real_tasks_grade_as_recorded(tmp_path, capsys, source, outcome):
-    ids = {"pallets__flask-5014", "tobymao__sqlglot-3425"}
-    rows = [row for row in read_lines(shared("tasks/local.jsonl")) if row["instance_id"] in ids]
-    assert main(["grade", str(write_rows(tmp_path / "tasks.jsonl", *rows)), source]) == 0
-    lines = map(json.loads, capsys.readouterr().out.splitlines())
-    assert {line["instance_id"]: line["outcome"] for line in lines} == dict.fromkeys(ids, outcome)
+def test_training_on_evaluation_tasks_is_refused_by_name(tmp_path, capsys):
+    words = ["run", "collect", "policy.model=practice_base", "judge.rules=a:B", f"out={tmp_path}/r"]
+    words += [f"tasks.source={shared('tasks/local.jsonl')}", f"tasks.held_out=[{shared(VERIFIED)}]"]
+    assert main(words) == 2
+    said = capsys.readouterr().err
+    assert "shares 32 tasks" in said and "pallets__flask-5014" in said and "moto" not in said
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("source", "outcome"), [("gold", "resolved"), ("empty", "unresolved")])
-def test_all_real_tasks_grade_as_recorded(capsys, source, outcome):
-    assert main(["grade", str(shared("tasks/local.jsonl")), source]) == 0
-    lines = [*map(json.loads, capsys.readouterr().out.splitlines())]
-    assert (len(lines), [line for line in lines if line["outcome"] != outcome]) == (40, [])
-
-
-async def test_running_a_real_task_s_tests_leaves_nothing_in_the_patch():
-    [task] = load_tasks(TasksConfig(str(shared("tasks/local.jsonl")), ["pallets__flask-5014"]))
-    async with open_workspace(task) as workspace:
-        assert " passed" in await bash(workspace.sandbox, 60, task.test_command)
-        assert await workspace.patch() == b""
+def test_filters():
+    everything = ids(load(VERIFIED))
+    assert ids(load(VERIFIED, start=10, stop=13)) == everything[10:13]
+    assert ids(load(VERIFIED, exclude=everything[:2], limit=1)) == [everything[2]]
+    assert len(load(VERIFIED, repos=["PSF/requests", "pallets/flask"])) == 9
+    draws = [ids(load(VERIFIED, sample=20, sample_seed=seed)) for seed in (0, 0, 1)]
+    assert draws[0] == draws[1] != draws[2] and len(set(draws[0])) == 20
+    for filters in ({"repos": ["no/body"]}, {"ids": ["nobody"]}, {"sample": 501}, {"start": 500}):
+        with pytest.raises(UserError, match=r"no/?body|only 500|none that the filters leave"):
+            load(VERIFIED, **filters)
 
 
 async def test_practice_tasks_are_solvable_and_evaluation_s_are_unseen():
     test, train = (load_tasks(TasksConfig(name)) for name in ("practice", "practice_train"))
     assert not {task.gold_patch for task in test} & {task.gold_patch for task in train}
     for task in test[:10]:
-        grades = [await Grader(5).grade(task, patch) for patch in (task.gold_patch.encode(), b"")]
-        assert [grade.resolved for grade in grades] == [True, False]
+        grades = [await grade(task, patch) for patch in (task.gold_patch.encode(), b"")]
+        assert [found.resolved for found in grades] == [True, False]
 
 
-def test_a_file_as_windows_saves_it_gives_the_same_tasks(tmp_path):
-    path = tmp_path / "tasks.jsonl"
-    path.write_bytes(b"\xef\xbb\xbf\r\n" + json.dumps(task_row()).encode() + b"\r\n\r\n")
-    assert load_tasks(TasksConfig(str(path))) == [TASK]
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("tasks.jsonl", json.dumps(task_row())),
+        ("TASKS.JSON", json.dumps([task_row()], indent=1)),
+        ("tasks.json", json.dumps(task_row(), indent=1)),
+        ("tasks.YML", f"tasks:\n- {json.dumps(task_row())}"),
+    ],
+)
+def test_a_file_as_windows_saves_it_gives_the_same_tasks(tmp_path, name, text):
+    (tmp_path / name).write_bytes(f"\ufeff\n{text}\n\n".replace("\n", "\r\n").encode())
+    assert load_tasks(TasksConfig(str(tmp_path / name))) == [TASK]
 
 
 @pytest.mark.parametrize(
@@ -104,11 +170,32 @@ def test_a_file_as_windows_saves_it_gives_the_same_tasks(tmp_path):
         ({}, "calc occurs twice"),
         ({"instance_id": "../x"}, "instance_id"),
         ({"FAIL_TO_PASS": "[]"}, "FAIL_TO_PASS"),
+        ({"PASS_TO_PASS": "['a']"}, "PASS_TO_PASS"),
         ({"problem_statement": None}, "problem_statement"),
         ({"local_env": None}, "local_env"),
+        ({"local_env": {"test_cmd": "true"}}, "local_env.*log_parser"),
+        ({"local_env": None, "test_cmd": "true", "image": "a b"}, "image"),
+        ({"local_env": None, "test_cmd": "true", "source": "absent"}, "source"),
+        ({"local_env": None, "test_cmd": "true", "source": "https://a:b@host/c"}, "password"),
     ],
 )
 def test_a_bad_row_is_named_by_file_line_and_field(tmp_path, changes, fault):
     path = write_rows(tmp_path / "tasks.jsonl", task_row(), task_row(**changes))
     with pytest.raises(UserError, match=rf"tasks\.jsonl, line 2: .*{fault}"):
         load_tasks(TasksConfig(str(path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "fault"),
+    [
+        ("a.yaml", "\ntasks:\n- {instance_id: a, set_up: b}", "line 3: .*did you mean `setup`"),
+        ("a.yaml", "source: a.yaml", "goes round"),
+        ("a.yaml", "ids: [a]", "exactly one of"),
+        ("a.yaml", "tasks: [", "a.yaml"),
+        ("a.parquet", "text", "not a readable Parquet"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, text, fault):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=fault):
+        load_tasks(TasksConfig(str(tmp_path / name)))

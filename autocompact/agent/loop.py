@@ -7,6 +7,7 @@ from autocompact.agent import tools
 from autocompact.agent.window import Window, only_compacts
 from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
+from autocompact.environments.workspace import Workspace
 from autocompact.episode import (
     Call,
     Compaction,
@@ -28,7 +29,6 @@ from autocompact.hashing import derive_seed
 from autocompact.journal import Journal
 from autocompact.policies.base import Policy, WindowExceeded
 from autocompact.prompts import Prompts
-from autocompact.tasks.workspace import Workspace
 
 # Gives the kind of review, its reason, and the correction if there is one.
 Reviewer = Callable[[Episode, Exchange], Awaitable[tuple[ReviewPoint, str, Message | None]]]

@@ -62,7 +62,7 @@ def check_call(call: ToolCall, tools: Sequence[ToolSchema]) -> str | None:
 
 async def bash(sandbox: Sandbox, timeout: float, command: str) -> str:
     result = await sandbox.run(command, timeout, _OUTPUT_BYTES)
-    text = result.output.decode(errors="replace")
+    text = result.text
     if result.cut:
         text = f"{text[: len(text) // 2]}\n[output cut]\n{text[len(text) // 2 :]}"
     if result.timed_out:
@@ -77,7 +77,7 @@ async def edit(sandbox: Sandbox, timeout: float, path: str, old: str, new: str) 
     if not old:
         create = f'set -C; mkdir -p -- "$(dirname -- {file})" && cat >{file}'
         result = await sandbox.run(create, timeout, _OUTPUT_BYTES, after)
-        refusal = f"Error: an empty `old` creates a file: {result.output.decode(errors='replace')}"
+        refusal = f"Error: an empty `old` creates a file: {result.text}"
         return refusal if result.exit_code else "Created."
     read = await sandbox.run(f"cat <{file}", timeout, _FILE_BYTES)
     if read.cut:
@@ -91,4 +91,4 @@ async def edit(sandbox: Sandbox, timeout: float, path: str, old: str, new: str) 
         return f"Error: `old` occurs more than once in {path}. Include more of its surroundings."
     content = read.output.replace(before, after)
     written = await sandbox.run(f"cat >{file}", timeout, _OUTPUT_BYTES, content)
-    return f"Error: {written.output.decode(errors='replace')}" if written.exit_code else EDITED
+    return f"Error: {written.text}" if written.exit_code else EDITED

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from autocompact.config import TasksConfig
 from autocompact.errors import UserError
 from autocompact.files import read_rows, write_atomically
 from autocompact.runner.folder import read_episodes
@@ -34,8 +35,8 @@ def write_predictions(run: Path, arms: Sequence[str]) -> None:
                 write_atomically(run / "preds.jsonl", lines)
 
 
-def read_predictions(source: str, tasks: Sequence[Task]) -> dict[str, str]:
-    """Each task's patch, from a file, `gold` or `empty`."""
+def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) -> dict[str, str]:
+    """Each task's patch, from a file, `gold` or `empty`. Only filters may leave some unused."""
     if source in ("gold", "empty"):
         return {task.id: task.gold_patch if source == "gold" else "" for task in tasks}
     known, patches = {task.id for task in tasks}, {}
@@ -44,10 +45,12 @@ def read_predictions(source: str, tasks: Sequence[Task]) -> dict[str, str]:
             prediction = msgspec.convert(row, Prediction)
         except msgspec.ValidationError as error:
             raise UserError(f"{place}: {error}") from error
+        if prediction.instance_id not in known and config != TasksConfig(config.source):
+            continue
         if prediction.instance_id not in known or prediction.instance_id in patches:
             fault = "occurs twice" if prediction.instance_id in known else "is not among the tasks"
             raise UserError(f"{place}: {prediction.instance_id} {fault}")
         patches[prediction.instance_id] = prediction.model_patch or ""
     if not patches:
-        raise UserError(f"{source} holds no predictions")
+        raise UserError(f"{source} holds no predictions for these tasks")
     return patches

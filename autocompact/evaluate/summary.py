@@ -15,6 +15,7 @@ from autocompact.evaluate.cost import billed_usd, cost_usd
 class Figures:
     id: str
     outcome: Outcome
+    official: bool
     reason: str
     steps: int
     compactions: int
@@ -29,6 +30,7 @@ def measure(episode: Episode, prices: PricesConfig) -> Figures:
     return Figures(
         id=episode.start.id,
         outcome=episode.outcome,
+        official=bool(episode.grade and episode.grade.official),
         reason=episode.reason or "unfinished",
         steps=episode.steps,
         compactions=sum(compaction.accepted for compaction in episode.compactions),
@@ -44,6 +46,7 @@ def summarize(episodes: Sequence[Figures]) -> dict[str, Any]:
     graded = [episode for episode in episodes if episode.outcome != "error"]
     columns: dict[str, list[float]] = {
         "solved": [episode.outcome == "resolved" for episode in graded],
+        "solved_official": [episode.official for episode in graded],
         "compacted": [episode.compactions > 0 for episode in graded],
         "cost_usd": [episode.cost_usd for episode in graded],
         "steps": [episode.steps for episode in graded],

@@ -10,6 +10,7 @@ from autocompact.errors import UserError
 from autocompact.files import find, find_model
 from autocompact.prompts import load_prompts
 from autocompact.recipe import Job
+from autocompact.tasks.sources import find_source
 
 _EXTRAS = {"train": ["torch"], "ray": ["torch", "ray", "verl", "deepspeed"], "gpu": ["vllm"]}
 
@@ -51,8 +52,7 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
             raise UserError(f"sft.data: {data} is not the run folder of a collection")
         return
     _check_context(config.context)
-    if find(_required(config.tasks.source, "tasks.source"), "envs", ".yaml").suffix == ".parquet":
-        raise UserError("tasks.source: Parquet cannot be read yet; use JSON or JSONL")
+    find_source(_required(config.tasks.source, "tasks.source"))
     if config.job == "collect":
         _required(config.judge.rules, "judge.rules")
         if config.context.strategy != "learned":

@@ -13,9 +13,9 @@ from autocompact.evaluate.predictions import write_predictions
 from autocompact.hashing import derive_seed
 from autocompact.policies.load import load_policy
 from autocompact.recipe import Job
+from autocompact.runner.admit import admit
 from autocompact.runner.folder import record_manifest
 from autocompact.runner.identity import identity
-from autocompact.runner.preflight import prepare_environments
 from autocompact.runner.runner import Attempt, Runner, for_each
 from autocompact.tasks.task import Task
 
@@ -25,7 +25,7 @@ _ERRORS_IN_A_ROW = 32
 def run_episodes(job: Job, tasks: Sequence[Task], reviewer: Reviewer | None) -> None:
     run = Path(job.config.out)
     record_manifest(run, job.config, {arm: identity(c, tasks) for arm, c in job.arms.items()})
-    prepare_environments(tasks)
+    tasks = admit(job.config, tasks)
     for arm, config in job.arms.items():
         asyncio.run(_run_arm(arm, config, tasks, reviewer))
     if job.config.job == "evaluate":

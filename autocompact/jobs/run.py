@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from autocompact.agent.loop import Reviewer
 from autocompact.collect.judge import load_reviewer
-from autocompact.config import PolicyConfig
+from autocompact.config import Config, PolicyConfig
+from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
 from autocompact.files import write_json
 from autocompact.jobs.episodes import run_episodes
@@ -17,8 +18,8 @@ from autocompact.recipe import Job
 from autocompact.report.html import with_stages, write_report
 from autocompact.report.results import Results
 from autocompact.runner.folder import locked
-from autocompact.runner.preflight import check_room, check_sandbox
-from autocompact.tasks.load import load_tasks
+from autocompact.runner.preflight import check_room
+from autocompact.tasks.load import held_out_sets, load_tasks, refuse_overlap
 from autocompact.tasks.task import Task
 from autocompact.train.ledger import planned_steps
 
@@ -41,10 +42,14 @@ def _preflight(jobs: Sequence[Job]) -> list[tuple[list[Task], Reviewer | None]]:
     """Each job's tasks and judge. A fault in the last stage shows before the first one starts."""
     inputs = []
     origins: dict[Path, PolicyConfig] = {}  # A model yet to be trained has its origin's format.
-    for job in jobs:
-        tasks = [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
+    task_sets = [
+        [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
+        for job in jobs
+    ]
+    _keep_apart([(job.config, tasks) for job, tasks in zip(jobs, task_sets, strict=True)])
+    for job, tasks in zip(jobs, task_sets, strict=True):
         if tasks:
-            check_sandbox(job.config.sandbox, tasks)
+            Sandboxes(job.config).check(tasks)
         reviewer = load_reviewer(job.config.judge) if job.config.job == "collect" else None
         inputs.append((tasks, reviewer))
         if job.config.job == "grpo":
@@ -55,6 +60,14 @@ def _preflight(jobs: Sequence[Job]) -> list[tuple[list[Task], Reviewer | None]]:
             if tasks:
                 check_room(replace(config, policy=policy), tasks)
     return inputs
+
+
+def _keep_apart(jobs: Sequence[tuple[Config, list[Task]]]) -> None:
+    evaluated = [(config.tasks.source, tasks) for config, tasks in jobs if config.job == "evaluate"]
+    for config, tasks in jobs:
+        if config.job in ("collect", "grpo") and not config.tasks.allow_overlap:
+            for name, held_out in (*evaluated, *held_out_sets(config.tasks)):
+                refuse_overlap(tasks, held_out, name)
 
 
 def _run(job: Job, tasks: list[Task], reviewer: Reviewer | None) -> None:

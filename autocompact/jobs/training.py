@@ -10,9 +10,9 @@ from autocompact.errors import UserError
 from autocompact.formats.load import load_format
 from autocompact.models import load_model
 from autocompact.practice.pretrain import pretrain
+from autocompact.runner.admit import admit
 from autocompact.runner.folder import read_episodes, record_manifest
 from autocompact.runner.identity import identity
-from autocompact.runner.preflight import prepare_environments
 from autocompact.tasks.task import Task
 from autocompact.train import grpo, sft
 from autocompact.train.checkpoints import Checkpoints, export_model, is_exported
@@ -27,6 +27,7 @@ def run_sft(config: Config) -> None:
     if not rows:
         raise UserError(f"sft.data: {config.sft.data} holds no reply that can be trained on")
     run, steps = Path(config.out), sft.planned_steps(config.sft, rows)
+    _record(config)
     if not _begin(config, steps):
         return
     learner: Learner
@@ -45,10 +46,11 @@ def run_sft(config: Config) -> None:
 
 
 def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
+    _record(config, tasks)
+    tasks = admit(config, tasks)
     run, steps = Path(config.out), planned_steps(config.grpo, len(tasks))
-    if not _begin(config, steps, tasks):
+    if not _begin(config, steps):
         return
-    prepare_environments(tasks)
     runtime: Runtime
     if config.runtime == "ray":
         from autocompact.train.cluster.runtime import RayRuntime
@@ -69,14 +71,18 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
 
 
 def run_pretrain(config: Config) -> None:
+    _record(config)
     if _begin(config, config.pretrain.steps):
         learner, chat = pretrain(config)
         export_model(Path(config.out), learner, chat.tokenizer, config.pretrain.steps)
 
 
-def _begin(config: Config, steps: int, tasks: Sequence[Task] = ()) -> bool:
-    """False if the job is already done."""
+def _record(config: Config, tasks: Sequence[Task] = ()) -> None:
     record_manifest(Path(config.out), config, {grpo.ARM: identity(config, tasks)})
+
+
+def _begin(config: Config, steps: int) -> bool:
+    """False if the job is already done."""
     if is_exported(Path(config.out), steps):
         return False
     if config.runtime == "ray":

@@ -45,5 +45,8 @@ def _parts(episode: Episode) -> Iterator[str]:
     yield f"== patch\n{episode.patch.decode(errors='replace')}"
     if episode.grade:
         yield f"== tests\n{episode.grade.output}"
+        if episode.grade.ignored:
+            yield "\n".join(["== changes that the reward leaves out", *episode.grade.ignored])
+        yield f"== official verdict: {'resolved' if episode.grade.official else 'unresolved'}"
     yield from (f"== infrastructure error\n{cause}" for cause in episode.failures)
     yield f"== {episode.outcome} ({episode.reason or 'unfinished'})"

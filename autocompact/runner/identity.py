@@ -10,6 +10,7 @@ from autocompact.config import Config
 from autocompact.files import find, find_model, read_text
 from autocompact.hashing import digest
 from autocompact.prompts import load_prompts
+from autocompact.runner.admit import validates
 from autocompact.runner.folder import journal_paths
 from autocompact.tasks.task import Task
 
@@ -48,6 +49,7 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     }
     if tasks:
         found["tasks"] = f"{len(tasks)} tasks with hash {digest(tasks)[:12]}"
+        found["tasks.validate"] = validates(config)
     if config.job in ("collect", "evaluate"):
         found["repeats"] = config.repeats
     if config.job in ("sft", "grpo"):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,15 +12,15 @@ from autocompact.agent.loop import Agent, Reviewer
 from autocompact.agent.tools import tool_schemas
 from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start
 from autocompact.errors import InfrastructureError
+from autocompact.grading.grader import Grader
 from autocompact.journal import Journal
 from autocompact.policies.base import Policy
 from autocompact.prompts import load_prompts
 from autocompact.runner.folder import journal_path
-from autocompact.tasks.grader import Grader
 from autocompact.tasks.task import Task
-from autocompact.tasks.workspace import open_workspace
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -45,7 +46,8 @@ class Runner:
         self._config, self._policy, self._reviewer = config, policy, reviewer
         self._prompts = load_prompts(config.prompts)
         self._offers_compact = STRATEGIES[config.context.strategy].offers_tool
-        self._grader = Grader(config.limits.test_seconds)
+        self._sandboxes = Sandboxes(config)
+        self._grader = Grader(config, self._sandboxes, Path(config.out, "grades"))
         self._slots = asyncio.Semaphore(config.concurrency)
 
     async def run(self, attempt: Attempt) -> Episode:
@@ -53,7 +55,7 @@ class Runner:
         path = journal_path(Path(self._config.out), attempt.id)
         async with self._slots:
             for retry in range(self._config.retries + 1):
-                await asyncio.sleep(min(30, 0.25 * (2**retry - 1)))
+                await pause_before(retry)
                 journal = Journal(path, self._start(attempt))
                 try:
                     await self._finish(journal, attempt.task)
@@ -70,7 +72,7 @@ class Runner:
             agent = Agent(
                 self._config, self._prompts, self._policy, journal, task.statement, self._reviewer
             )
-            async with open_workspace(task, episode.patch) as workspace:
+            async with self._sandboxes.open(task, episode.patch) as workspace:
                 await agent.run(workspace)
         if episode.grade is None:
             journal.commit(await self._grader.grade(task, episode.patch))
@@ -86,6 +88,19 @@ class Runner:
             tools=tool_schemas(self._offers_compact),
             vocabulary=self._policy.vocabulary,
         )
+
+
+async def pause_before(retry: int) -> None:
+    await asyncio.sleep(min(30, 0.25 * (2**retry - 1)))
+
+
+async def retried(work: Callable[[], Awaitable[Item]], retries: int) -> Item:
+    """For work with no journal. The last InfrastructureError is raised."""
+    for retry in range(retries):
+        with suppress(InfrastructureError):
+            return await work()
+        await pause_before(retry + 1)
+    return await work()
 
 
 async def for_each(

@@ -1,21 +1,32 @@
 """The interface that every sandbox back end has."""
 
+import os
+import socket
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from autocompact.config import SandboxConfig
+from autocompact.errors import InfrastructureError
+from autocompact.hashing import digest
+
 REPOSITORY = "/testbed"
 BASELINE = "/.baseline"  # A git directory of the harness's own, apart from the agent's.
+SPOOL = "/.spool"  # Where a command's input and output lie.
 
 
 @dataclass(frozen=True)
 class Environment:
-    """What a sandbox holds beside the system's programs."""
+    """What a sandbox starts from."""
 
-    tree: Path | None = None  # A git work tree to start from. Changes never reach it.
-    read_only: tuple[Path, ...] = ()  # Folders that appear at their own paths.
-    links: dict[str, str] = field(default_factory=dict)  # Symbolic links, by their path.
+    root: str  # A Docker image, or for the other back ends a folder.
+    digest: str = ""  # Names the content that the root was made from.
+    read_only: tuple[Path, ...] = ()  # Host paths that appear at their own place.
     variables: dict[str, str] = field(default_factory=dict)
+    bare: bool = False  # The folder holds only links and empty folders.
+    writable: bool = False  # Changes reach the folder. Only for preparing it.
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,16 @@ class Result:
     timed_out: bool = False
     cut: bool = False  # The middle of the output was left out.
 
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace")
+
+    def expect(self, doing: str) -> bytes:
+        """The output of one of the harness's own commands, which must succeed."""
+        if self.exit_code:
+            raise InfrastructureError(f"{doing} failed in the sandbox: {self.text[-1000:]}")
+        return self.output
+
 
 class Sandbox(Protocol):
     async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:
@@ -32,3 +53,26 @@ class Sandbox(Protocol):
 
         Only a failure of the sandbox itself raises, as an InfrastructureError.
         """
+
+
+Opener = Callable[[Environment, SandboxConfig], AbstractAsyncContextManager[Sandbox]]
+
+
+def owner(pid: int | None = None) -> str:
+    """The label on all that a process starts: its machine, its number and its start time."""
+    pid = pid or os.getpid()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    machine = digest(socket.gethostname(), boot, os.readlink("/proc/self/ns/pid"))[:12]
+    started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    return f"{machine}-{pid}-{started}"
+
+
+def is_abandoned(label: str) -> bool:
+    """Whether the label's owner has ended. Of another machine's processes we cannot tell."""
+    machine, _, rest = label.partition("-")
+    try:
+        return owner().startswith(f"{machine}-") and owner(int(rest.partition("-")[0])) != label
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except PermissionError:
+        return False

@@ -1,1 +1,1 @@
-"""Task sets, their environments and grading."""
+"""Task sets, in each of their row schemas."""

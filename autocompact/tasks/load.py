@@ -1,109 +1,138 @@
-"""Task sets: the definitions in envs/, and files of SWE-bench-style rows."""
+"""Loads a task set, filters it, and keeps training apart from evaluation."""
 
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
-from omegaconf import OmegaConf
-from swebench.harness.log_parsers import PARSER_REGISTRY
 
-from autocompact.config import Count, TasksConfig
-from autocompact.errors import UserError
-from autocompact.files import find, read_rows, read_yaml
+from autocompact.config import TasksConfig
+from autocompact.errors import Unavailable, UserError
+from autocompact.hashing import digest
 from autocompact.tasks.practice import practice_task
-from autocompact.tasks.task import InlineFiles, SourceRelease, Task
+from autocompact.tasks.rows import OWN_KEYS, task_from_row
+from autocompact.tasks.sources import Source, find_source, rows_of
+from autocompact.tasks.task import Task
 
-NEEDS_DOCKER = "run in Docker images, which this version cannot use yet"
-
-
-class TaskSet(Struct, forbid_unknown_fields=True):
-    """A file in envs/."""
-
-    practice: str | None = None  # The split of generated tasks.
-    size: Count = 200
-    hub: str | None = None
-
-
-class _Tests(Struct):
-    test_cmd: str
-    log_parser: str
-    pass_to_pass_excluded: list[str] = []
-
-
-class _Row(Struct):
-    instance_id: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,149}\Z")]
-    problem_statement: str
-    FAIL_TO_PASS: list[str] | str
-    PASS_TO_PASS: list[str] | str = []
-    patch: str = ""
-    test_patch: str = ""
-    local_env: dict[str, Any] | None = None
-
-
-def task_set(source: str) -> TaskSet | Path:
-    """What `tasks.source` names: a definition, or a file of rows."""
-    path = find(source, "envs", ".yaml")
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        return path
-    try:
-        return msgspec.convert(OmegaConf.to_container(read_yaml(path)), TaskSet)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{path}: {error}") from error
+_MOST_LINKS = 8
+_NAMES_SHOWN = 20
 
 
 def load_tasks(config: TasksConfig) -> list[Task]:
-    source = task_set(config.source)
-    if isinstance(source, Path):
-        tasks = _read_tasks(source)
-    elif source.practice:
-        size = max(source.size, config.limit or 0) if config.ids else config.limit or source.size
-        tasks = [practice_task(source.practice, number) for number in range(size)]
+    chain = _chain(config.source)
+    source = chain[-1]
+    if source.definition and (split := source.definition.practice):
+        size = max(source.definition.size, config.limit or 0, config.stop or 0)
+        tasks = [practice_task(split, number) for number in range(size)]
     else:
-        raise UserError(f"the tasks of {source.hub} {NEEDS_DOCKER}: set tasks.source to a file")
-    if config.ids:
-        wanted = set(config.ids)
-        if missing := wanted - {task.id for task in tasks}:
-            raise UserError(f"tasks.ids: {config.source} has no {', '.join(sorted(missing))}")
-        tasks = [task for task in tasks if task.id in wanted]
+        splits = [config.split, *(link.definition.split for link in chain if link.definition)]
+        tasks = list(_read(source, next(filter(None, splits), None), set(config.exclude)))
+    for link in reversed(chain):
+        if link.definition and link.definition.ids is not None:
+            wanted = set(link.definition.ids) - set(config.exclude)
+            tasks = _only(tasks, "id", wanted, f"{link.path}: its source")
+    tasks = _filtered(tasks, config)
     if not tasks:
-        raise UserError(f"{config.source} holds no tasks")
+        raise UserError(f"{config.source} holds no tasks, or none that the filters leave")
+    return tasks
+
+
+def is_generated(config: TasksConfig) -> bool:
+    definition = _chain(config.source)[-1].definition
+    return bool(definition and definition.practice)
+
+
+def _chain(name: str) -> list[Source]:
+    """The source, and then each one that the last refers to."""
+    chain = [find_source(name)]
+    while (last := chain[-1]).definition and last.definition.source:
+        if len(chain) > _MOST_LINKS:
+            raise UserError(f"{name}: `source` goes round, or through over {_MOST_LINKS} files")
+        chain.append(find_source(_beside(last, last.definition.source)))
+    return chain
+
+
+def _beside(source: Source, name: str) -> str:
+    path = source.path and source.path.parent / name
+    return str(path) if path and path.is_file() else name
+
+
+def _read(source: Source, split: str | None, excluded: set[str]) -> Iterator[Task]:
+    seen = set()
+    for place, row in rows_of(source, split):
+        if isinstance(row, dict) and str(row.get("instance_id")) in excluded:
+            continue
+        try:
+            if source.definition and source.definition.tasks and "local_env" not in row:
+                _check_keys(row)
+            task = task_from_row(row, source.path.parent if source.path else Path())
+        except (msgspec.DecodeError, ValueError, Unavailable) as error:
+            raise UserError(f"{place}: {error}") from error
+        if task.id in seen:
+            raise UserError(f"{place}: {task.id} occurs twice")
+        seen.add(task.id)
+        yield task
+
+
+def _check_keys(row: Iterable[str]) -> None:
+    """Rows that a person typed may have no columns of their own, as these are likely slips."""
+    for key in set(row) - OWN_KEYS:
+        known = {name.lower(): name for name in OWN_KEYS}
+        close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
+        raise ValueError(f"unknown key `{key}`: did you mean `{known[close[0]]}`?")
+
+
+def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
+    excluded = set(config.exclude)
+    tasks = [task for task in tasks if task.id not in excluded]
+    if config.ids:
+        tasks = _only(tasks, "id", config.ids, f"tasks.ids: {config.source}")
+    if config.repos:
+        tasks = _only(tasks, "repo", config.repos, f"tasks.repos: {config.source}")
+    tasks = tasks[config.start : config.stop]
+    if config.sample:
+        if config.sample > len(tasks):
+            raise UserError(f"tasks.sample={config.sample}, but there are only {len(tasks)} tasks")
+        # By hash, so that the draw is the same in any order of the rows and on any Python.
+        drawn = sorted(tasks, key=lambda task: digest(config.sample_seed, task.id))
+        tasks = drawn[: config.sample]
     return tasks[: config.limit]
 
 
-def _read_tasks(path: Path) -> list[Task]:
-    tasks: dict[str, Task] = {}
-    for place, row in read_rows(path):
-        try:
-            task = _task(msgspec.convert(row, _Row))
-        except (msgspec.DecodeError, ValueError) as error:
-            raise UserError(f"{place}: {error}") from error
-        if tasks.setdefault(task.id, task) is not task:
-            raise UserError(f"{place}: {task.id} occurs twice")
-    return list(tasks.values())
+def _only(tasks: list[Task], field: str, values: Iterable[str], holder: str) -> list[Task]:
+    wanted = {value.lower(): value for value in values}
+    if missing := wanted.keys() - {getattr(task, field).lower() for task in tasks}:
+        raise UserError(f"{holder} has no {_listed(wanted[value] for value in missing)}")
+    return [task for task in tasks if getattr(task, field).lower() in wanted]
 
 
-def _task(row: _Row) -> Task:
-    if row.local_env is None:
-        raise ValueError(f"there is no `local_env`, and tasks without one {NEEDS_DOCKER}")
-    tests = msgspec.convert(row.local_env, _Tests)
-    if tests.log_parser not in PARSER_REGISTRY:
-        raise ValueError(f"`log_parser` {tests.log_parser} is not one of swebench's")
-    must_pass, must_stay = (
-        msgspec.json.decode(names, type=list[str]) if isinstance(names, str) else names
-        for names in (row.FAIL_TO_PASS, row.PASS_TO_PASS)
-    )
-    if not must_pass:
-        raise ValueError("`FAIL_TO_PASS` is empty, so doing nothing would solve the task")
-    kind: Any = InlineFiles if "files" in row.local_env else SourceRelease
-    return Task(
-        id=row.instance_id,
-        statement=row.problem_statement,
-        repository=msgspec.convert(row.local_env, kind),
-        gold_patch=row.patch,
-        test_patch=row.test_patch,
-        test_command=tests.test_cmd,
-        log_parser=tests.log_parser,
-        fail_to_pass=must_pass,
-        pass_to_pass=[test for test in must_stay if test not in tests.pass_to_pass_excluded],
-    )
+def held_out_sets(config: TasksConfig) -> Iterator[tuple[str, list[Task]]]:
+    """The task sets that the recipe, or the source itself, keeps out of training."""
+    names = list(config.held_out)
+    for link in _chain(config.source):
+        names += (
+            [_beside(link, name) for name in link.definition.held_out] if link.definition else []
+        )
+    for name in dict.fromkeys(names):
+        yield name, load_tasks(TasksConfig(source=name))
+
+
+def refuse_overlap(training: Sequence[Task], evaluation: Sequence[Task], name: str) -> None:
+    """A task is shared if it has the same id, or under another the same statement and fix."""
+    ids = {task.id.lower() for task in evaluation}
+    contents = {(task.statement, task.gold_patch) for task in evaluation if task.gold_patch}
+    if shared := [
+        task.id
+        for task in training
+        if task.id.lower() in ids or (task.statement, task.gold_patch) in contents
+    ]:
+        raise UserError(
+            f"the training set shares {len(shared)} tasks with the evaluation set {name}: "
+            f"{', '.join(shared)}. List them in tasks.exclude"
+        )
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - _NAMES_SHOWN} more" if len(ordered) > _NAMES_SHOWN else ""
+    return ", ".join(ordered[:_NAMES_SHOWN]) + more

@@ -3,6 +3,13 @@
 from msgspec import Struct
 
 
+class Image(Struct, frozen=True):
+    """A Docker image with the repository at /testbed."""
+
+    name: str
+    exports: list[str] = []  # Shell lines that complete the activation of its environment.
+
+
 class SourceRelease(Struct, frozen=True):
     """A repository that is a PyPI source release, with a pinned virtual environment."""
 
@@ -13,16 +20,29 @@ class SourceRelease(Struct, frozen=True):
     pythonpath: str = "."
 
 
+class Checkout(Struct, frozen=True):
+    """A commit of a git repository, set up in a base image or else in a virtual environment."""
+
+    source: str
+    commit: str
+    setup: str = ""
+    image: str | None = None
+    python: str = "3"
+
+
 class InlineFiles(Struct, frozen=True):
     """A repository small enough to be spelled out, run by the Python that runs autocompact."""
 
     files: dict[str, str]
 
 
+Repository = Image | SourceRelease | Checkout | InlineFiles
+
+
 class Task(Struct, frozen=True):
     id: str
     statement: str
-    repository: SourceRelease | InlineFiles
+    repository: Repository
     # The agent's sandbox never receives anything below.
     gold_patch: str
     test_patch: str
@@ -30,3 +50,6 @@ class Task(Struct, frozen=True):
     log_parser: str
     fail_to_pass: list[str]
     pass_to_pass: list[str]
+    reinstall: str = ""  # Runs between the patch and the tests, offline.
+    eval_script: str | None = None  # The data set's own: it reinstalls, adds the tests, runs them.
+    repo: str = ""

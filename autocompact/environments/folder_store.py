@@ -1,0 +1,113 @@
+"""Environments as root folders in the cache, for the back ends that have no daemon."""
+
+import asyncio
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autocompact.cache import built, cache_folder, is_built, run_on_host
+from autocompact.config import ImagesConfig, SandboxConfig
+from autocompact.environments import registry
+from autocompact.environments.host import HostParts
+from autocompact.environments.seal import SEAL_VERSION, seal
+from autocompact.errors import Unavailable, UserError
+from autocompact.sandbox.apptainer import open_apptainer
+from autocompact.sandbox.base import SPOOL, Environment, Opener
+from autocompact.tasks.task import Checkout, Image
+
+_USUAL_GB = 3
+_VARIABLES = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/root",
+}
+
+
+class FolderStore:
+    def __init__(self, config: ImagesConfig, opener: Opener) -> None:
+        self._config, self._opener = config, opener
+
+    def check_disk(self, images: Collection[Image]) -> None:
+        missing = sum(not is_built("images", (image, SEAL_VERSION)) for image in images)
+        registry.check_disk(cache_folder("images"), missing, _USUAL_GB, self._config)
+
+    def image(self, image: Image) -> Environment:
+        folder = built("images", (image, SEAL_VERSION), lambda to: self._make(image, to))
+        return Environment(str(folder / "root"), (folder / "digest").read_text())
+
+    def build(self, checkout: Checkout) -> Environment:
+        raise UserError("building from `image` and `source` needs Docker: leave `image` out")
+
+    def host(self, parts: HostParts) -> Environment:
+        def make(root: Path) -> None:
+            parts.fill(root)
+            if parts.tree:
+                self._seal(parts.environment(str(root)), (), add_hook=False)
+
+        return parts.environment(str(built("roots", (str(parts), SEAL_VERSION), make)))
+
+    def _make(self, image: Image, folder: Path) -> None:
+        self.check_disk([image])
+        folder.mkdir()
+        root = folder / "root"
+        with tempfile.TemporaryDirectory(dir=folder) as layout:
+            self._fetch(image.name, f"oci:{layout}:image")
+            digest, settings = _configuration(Path(layout))
+            if self._opener is open_apptainer:
+                _run("apptainer", "build", "--disable-cache", "--fix-perms", "--sandbox", root, f"oci:{layout}")
+            else:
+                _run("umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:image", root)
+        (folder / "digest").write_text(digest)
+        (root / SPOOL[1:]).mkdir(exist_ok=True)
+        variables = dict(entry.split("=", 1) for entry in settings.get("Env") or [])
+        self._seal(Environment(str(root), variables=_VARIABLES | variables), image.exports, True)
+
+    def _fetch(self, name: str, target: str) -> None:
+        if archive := registry.archive_with(name, self._config):
+            _run("skopeo", "copy", f"docker-archive:{archive}:{name}", target)
+            return
+        source = registry.full_name(name, self._config.mirror)
+        # As in Docker, only a registry on this machine may do without a certificate.
+        plain = ["--src-tls-verify=false"] if re.match(r"(localhost|127[\d.]+)[:/]", source) else []
+
+        def pull() -> None:
+            try:
+                _run("skopeo", "copy", *plain, f"docker://{source}", target)
+            except Unavailable as error:
+                raise registry.PullError(str(error)) from error
+
+        registry.pull_patiently(source, pull, self._config)
+
+    def _seal(self, environment: Environment, exports: Sequence[str], add_hook: bool) -> None:
+        async def run() -> None:
+            async with self._opener(
+                replace(environment, writable=True), SandboxConfig()
+            ) as sandbox:
+                await seal(sandbox, exports, add_hook)
+
+        asyncio.run(run())
+
+
+def _run(program: str, *arguments: str | Path) -> None:
+    if not shutil.which(program):
+        raise UserError(f"unpacking images without Docker needs `{program}` on PATH")
+    run_on_host(program, *arguments)
+
+
+def _configuration(layout: Path) -> tuple[str, dict[str, Any]]:
+    """The digest of the one image in an OCI layout, and its settings for a container."""
+
+    def blob(entry: dict[str, str]) -> Any:
+        return msgspec.json.decode(
+            (layout / "blobs" / entry["digest"].replace(":", "/")).read_bytes()
+        )
+
+    entry = blob(msgspec.json.decode((layout / "index.json").read_bytes())["manifests"][0])[
+        "config"
+    ]
+    return entry["digest"], blob(entry).get("config") or {}

@@ -1,0 +1,122 @@
+"""Environments with no image: this machine's programs, a virtual environment, and a tree."""
+
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from autocompact.cache import built, run_on_host
+from autocompact.environments.seal import WITNESS_HOOK
+from autocompact.errors import Unavailable, UserError
+from autocompact.hashing import digest
+from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Environment
+from autocompact.tasks.git_source import check_out
+from autocompact.tasks.task import Checkout, InlineFiles, SourceRelease
+
+_SYSTEM = [*map(Path, ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"])]
+_SETTINGS = ["/etc/alternatives", "/etc/ld.so.cache", "/etc/mime.types", "/etc/protocols"]
+_EMPTY_FOLDERS = ["/dev", "/etc", "/proc", "/tmp", REPOSITORY, BASELINE, SPOOL]
+
+
+@dataclass(frozen=True)
+class HostParts:
+    python: Path
+    venv: Path
+    tree: Path | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def environment(self, root: str) -> Environment:
+        variables = {"PATH": f"{self.venv}/bin:/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp"}
+        variables |= {"LANG": "C.UTF-8", "PAGER": "cat"} | self.variables
+        # Not their paths, so that a run can be moved to another machine.
+        content = digest(self.python.name, self.variables)
+        return Environment(root, content, self._read_only(), variables, bare=self.tree is None)
+
+    def _read_only(self) -> tuple[Path, ...]:
+        system = [path for path in _SYSTEM if not path.is_symlink()]
+        others = [self.python.parent, self.python.parent.parent / "lib", self.venv]
+        others = [path for path in others if not any(map(path.is_relative_to, _SYSTEM))]
+        return tuple(filter(Path.exists, (*system, *map(Path, _SETTINGS), *others)))
+
+    def fill(self, root: Path) -> None:
+        """Lays out a root folder, with places for the read-only paths to appear at."""
+
+        def inside(path: Path | str) -> Path:
+            place = root / Path(path).relative_to("/")
+            place.parent.mkdir(parents=True, exist_ok=True)
+            return place
+
+        for name in _EMPTY_FOLDERS:
+            inside(name).mkdir()
+        for path in filter(Path.is_symlink, _SYSTEM):
+            inside(path).symlink_to(path.readlink())
+        for path in self._read_only():
+            inside(path).mkdir(exist_ok=True) if path.is_dir() else inside(path).touch()
+        if self.tree:
+            shutil.copytree(self.tree, inside(REPOSITORY), symlinks=True, dirs_exist_ok=True)
+            inside(self.tree).symlink_to(REPOSITORY)  # An editable install points at the former.
+
+
+def host_parts(repository: SourceRelease | Checkout | InlineFiles) -> HostParts:
+    if isinstance(repository, InlineFiles):
+        python = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info)).resolve()
+        key = (str(python), WITNESS_HOOK)
+        return HostParts(python, built("venvs", key, lambda to: _venv(python, to, "--without-pip")))
+    python = _find_python(repository.python)
+    if isinstance(repository, Checkout):
+        setting = (str(python), repository, WITNESS_HOOK)
+        folder = built("checkouts", setting, lambda to: _set_up(python, repository, to))
+        return HostParts(python, folder / "venv", folder / "repository")
+    packages = repository.pip_packages
+    pinned = (str(python), packages, WITNESS_HOOK)
+    venv = built("venvs", pinned, lambda to: _install(python, packages, to))
+    tree = built("releases", repository.sha256, lambda to: _download(venv, repository, to))
+    imports = os.path.normpath(f"{REPOSITORY}/{repository.pythonpath}")
+    return HostParts(python, venv, tree, {"PYTHONPATH": imports})
+
+
+@cache
+def _find_python(version: str) -> Path:
+    """The variable makes pyenv's shims answer for a version that is installed but not active."""
+    command = [f"python{version}", "-c", "import sys; print(sys.executable)"]
+    try:
+        found = run_on_host(*command, variables={"PYENV_VERSION": version})
+    except UserError as error:
+        raise Unavailable(f"python{version} is needed on PATH: {error}") from None
+    return Path(os.fsdecode(found).strip()).resolve()
+
+
+def _venv(python: Path, folder: Path, *options: str) -> None:
+    run_on_host(python, "-m", "venv", *options, folder)
+    [packages] = folder.glob("lib/python*/site-packages")
+    (packages / "autocompact-witness.pth").write_text(WITNESS_HOOK)
+
+
+def _install(python: Path, packages: list[str], folder: Path) -> None:
+    _venv(python, folder)
+    if packages:
+        run_on_host(folder / "bin/python", "-m", "pip", "install", "--no-deps", "--", *packages)
+
+
+def _download(venv: Path, release: SourceRelease, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+        scratch = Path(name)
+        wanted = scratch / "wanted.txt"
+        wanted.write_text(f"{release.sdist} --hash=sha256:{release.sha256}\n")
+        options = ["--no-deps", "--no-binary", release.sdist.partition("==")[0], "-d", name]
+        run_on_host(venv / "bin/python", "-m", "pip", "download", *options, "-r", wanted)
+        with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+            archive.extractall(scratch / "unpacked", filter="data")
+        next((scratch / "unpacked").iterdir()).rename(folder)
+
+
+def _set_up(python: Path, checkout: Checkout, folder: Path) -> None:
+    tree, venv = folder / "repository", folder / "venv"
+    check_out(checkout, tree)
+    _venv(python, venv)
+    variables = {"VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{os.environ['PATH']}"}
+    run_on_host("bash", "-ec", checkout.setup, variables=variables, folder=tree)

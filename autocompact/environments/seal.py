@@ -1,0 +1,30 @@
+"""Sealing makes an image or a folder fit for agents. It is done once, and stored."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from autocompact.environments.workspace import RECORD_BASE
+from autocompact.errors import InfrastructureError, Unavailable
+from autocompact.hashing import digest
+from autocompact.sandbox.base import Sandbox
+
+WITNESS_FOLDER = "/.witness"
+# A .pth file. Python runs it at start-up, and it does nothing outside the grader's sandbox.
+WITNESS_HOOK = (
+    f"{WITNESS_FOLDER}\nimport sys; {WITNESS_FOLDER!r} in sys.path "
+    'and sys.version_info > (3, 4) and __import__("autocompact_witness")\n'
+)
+_SCRIPT = Path(__file__).with_name("seal.sh").read_text() + RECORD_BASE
+_SECONDS = 3600
+SEAL_VERSION = digest(_SCRIPT, WITNESS_HOOK)
+
+
+async def seal(sandbox: Sandbox, exports: Sequence[str] = (), add_hook: bool = True) -> None:
+    settings = {"exports": "\n".join(exports), "witness_hook": WITNESS_HOOK if add_hook else ""}
+    opening = "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items())
+    result = await sandbox.run(opening + _SCRIPT, _SECONDS, 2000)
+    if result.exit_code > 128 or "No space left" in result.text:
+        raise InfrastructureError(f"sealing was cut short: {result.text}")
+    if result.exit_code:
+        raise Unavailable(f"the environment cannot be set up: {result.text}")

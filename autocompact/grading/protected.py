@@ -1,0 +1,158 @@
+"""Which of a patch's changes the reward leaves out: tests, their settings, and start-up code."""
+
+import configparser
+import posixpath
+import re
+import shlex
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from autocompact.environments.workspace import BASE, PATCH_BYTES, SECONDS, Workspace
+from autocompact.tasks.patches import Change, folder_of_tests, is_named_as_test, paths_of
+from autocompact.tasks.task import SourceRelease, Task
+
+# The interpreter or the test runner loads these, as files or as folders.
+_START_UP = (
+    "conftest.* pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini tox.toml noxfile.py "
+    ".coveragerc sitecustomize* usercustomize* pyvenv.cfg site-packages __pycache__ *.pyc "
+    "*.egg-link *.egg-info *.dist-info *.EGG-INFO EGG-INFO jest.config.* .mocharc*"
+).split()
+# These can steer the tests too, but a fix may need them.
+_PACKAGING = "setup.py setup.cfg pyproject.toml Makefile package.json *.pth .env".split()
+_TEST_SETTING = re.compile(r"pytest|tox|coverage|build-system|plugins", re.IGNORECASE)
+_MODULE = re.compile(r"\.(py|so)$")
+_SCRATCH = re.compile(r"(repro|reproduce|debug|verify|demo)(_\w+)?")  # No library imports these.
+_FIND_MODULES = (
+    "import sys, importlib.util as u; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
+)
+
+
+async def protected_changes(
+    task: Task, changes: Sequence[Change], workspace: Workspace
+) -> list[Change]:
+    """The workspace's files must be unpatched, and its index patched."""
+    tests, gold = paths_of(task.test_patch), paths_of(task.gold_patch)
+    runner = list(_runner_paths(task.test_command, tests, gold))
+    found = [
+        change
+        for change in changes
+        if change.path in tests
+        or _is_protected(change.path, gold, runner)
+        or await _changes_test_settings(change.path, workspace)
+    ]
+    rest = [change for change in changes if change not in found]
+    return found + await _stray_modules(task, rest, gold, workspace)
+
+
+def _is_protected(path: str, gold: set[str], runner: Sequence[str]) -> bool:
+    if _matches(path.split("/"), _START_UP):
+        return True
+    if path in gold:
+        return False
+    if folder := folder_of_tests(path):
+        # A package such as django/test is what some tasks are about.
+        is_library = "/" in folder and not folder.endswith("/tests")
+        if not (is_library and _any_within(gold, folder)):
+            return True
+    name = posixpath.basename(path)
+    is_runner = any(_any_within([path], place) for place in runner)
+    return is_runner or is_named_as_test(path) or _matches([name], _PACKAGING)
+
+
+def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name.lower(), each.lower()) for name in names for each in patterns)
+
+
+def _any_within(paths: Iterable[str], place: str) -> bool:
+    return any(f"{path}/".startswith(f"{place}/") for path in paths)
+
+
+def _runner_paths(command: str, tests: set[str], gold: set[str]) -> Iterator[str]:
+    """The files that the command names. A script's folder is on its import path, so that too."""
+    for word in re.findall(r"(?<![^\s'\"=])[\w.][\w./-]*[./][\w./-]+|(?<=\s)\./\w+", command):
+        path = posixpath.normpath(word)
+        if path in tests or _any_within(gold, path):
+            continue
+        folder = posixpath.dirname(path)
+        is_script = folder and not is_named_as_test(path)
+        yield folder if is_script and gold and not _any_within(gold, folder) else path
+
+
+async def _changes_test_settings(path: str, workspace: Workspace) -> bool:
+    if posixpath.basename(path) not in ("setup.cfg", "pyproject.toml"):
+        return False
+    settings = []
+    for version in (BASE, ""):
+        script = f"git cat-file blob {version}:{shlex.quote(path)} 2>/dev/null"
+        text = (await workspace.git(script, limit=PATCH_BYTES)).text
+        try:
+            settings.append(dict(_test_settings(_parsed(path, text), "")))
+        except (ValueError, configparser.Error, RecursionError):
+            return True
+    return settings[0] != settings[1]
+
+
+def _parsed(path: str, text: str) -> dict[str, Any]:
+    if path.endswith(".toml"):
+        return tomllib.loads(text)
+    parser = configparser.RawConfigParser(strict=False)
+    parser.read_string(text)
+    return {name: dict(section) for name, section in parser.items()}
+
+
+def _test_settings(table: dict[str, Any], place: str) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if _TEST_SETTING.search(key) and "dependencies" not in place:
+            yield f"{place}.{key}", value
+        elif isinstance(value, dict):
+            yield from _test_settings(value, f"{place}.{key}")
+
+
+async def _stray_modules(
+    task: Task, changes: Sequence[Change], gold: set[str], workspace: Workspace
+) -> list[Change]:
+    """New top-level modules that the fix does not import, or that hide an installed one.
+
+    Python would load them in place of the test runner, or of a library that the runner tries.
+    """
+    roots = {"src", "lib"}
+    if isinstance(task.repository, SourceRelease):
+        roots.add(posixpath.normpath(task.repository.pythonpath))
+    groups: dict[str, list[Change]] = {}
+    for change in changes:
+        is_link = b"\nnew file mode 120000\n" in change.text
+        if change.old is None and (_MODULE.search(change.path) or is_link):
+            root = next((f"{each}/" for each in roots if change.path.startswith(f"{each}/")), "")
+            top = root + change.path.removeprefix(root).partition("/")[0]
+            if not _any_within(gold, top) and not _SCRATCH.fullmatch(_module_name(top)):
+                groups.setdefault(top, []).append(change)
+    if not groups:
+        return []
+    script = 'while IFS= read -rd "" path; do [ -e "$path" ] || printf "%s\\0" "$path"; done'
+    listed = await workspace.git(script, "".join(f"{t}\0" for t in groups).encode(), PATCH_BYTES)
+    stray = {top: groups[top] for top in listed.text.split("\0") if top in groups}
+    hiding = await _installed([*map(_module_name, stray)], workspace)
+    while True:
+        left_out = [change for group in stray.values() for change in group]
+        kept = (
+            change.text.decode(errors="replace") for change in changes if change not in left_out
+        )
+        imports = re.findall(r"^\+.*\bimport.*", "\n".join([task.test_patch, *kept]), re.MULTILINE)
+        wanted = set(re.findall(r"\w+", " ".join(imports))) - hiding
+        if not (needed := [top for top in stray if _module_name(top) in wanted]):
+            return left_out
+        stray = {top: group for top, group in stray.items() if top not in needed}
+
+
+def _module_name(top: str) -> str:
+    return posixpath.basename(top).partition(".")[0]
+
+
+async def _installed(names: list[str], workspace: Workspace) -> set[str]:
+    if not (names := [name for name in names if name.isidentifier()]):
+        return set()
+    words = "".join(f"{name}\0" for name in names).encode()
+    command = f"xargs -0 python -c {shlex.quote(_FIND_MODULES)} 2>/dev/null"
+    return set((await workspace.sandbox.run(command, SECONDS, PATCH_BYTES, words)).text.split())

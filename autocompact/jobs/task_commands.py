@@ -1,0 +1,97 @@
+"""The commands that work on a task set alone. Each prints one JSON line per task."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
+from autocompact.errors import InfrastructureError, UserError
+from autocompact.evaluate.predictions import read_predictions
+from autocompact.files import write_atomically
+from autocompact.grading.grader import Grader
+from autocompact.runner.prepare import prepare_all
+from autocompact.runner.runner import for_each, retried
+from autocompact.runner.validate import Validity, validate_all
+from autocompact.tasks.load import load_tasks
+from autocompact.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def run_prepare(config: Config) -> None:
+    tasks, failed = load_tasks(config.tasks), []
+    for prepared in prepare_all(_sandboxes(config, tasks), tasks, config.images.parallel):
+        _print(prepared)
+        failed += [prepared.error] if prepared.error else []
+    if failed:
+        raise UserError(f"{len(failed)} of {len(tasks)} environments failed, first: {failed[0]}")
+
+
+def run_validate(config: Config, output: Path | None) -> None:
+    if output and (output.suffix.lower() not in (".yaml", ".yml") or not output.parent.is_dir()):
+        raise UserError(f"--output must be a .yaml file in a folder that exists, not {output}")
+    source = Path(config.tasks.source).expanduser()
+    if output and output.exists() and source.exists() and output.samefile(source):
+        raise UserError(f"--output would overwrite the task set {source}")
+    tasks, kept = load_tasks(config.tasks), []
+
+    def report(validity: Validity) -> None:
+        _print(validity)
+        kept.extend([validity.instance_id] if validity.kept else [])
+
+    validate_all(config, _sandboxes(config, tasks), tasks, report)
+    log.info("kept %d of %d tasks", len(kept), len(tasks))
+    if output:
+        name = str(source.absolute()) if source.is_file() else config.tasks.source
+        split = {"split": config.tasks.split} if config.tasks.split else {}
+        write_atomically(
+            output, msgspec.yaml.encode({"source": name, **split, "ids": sorted(kept)})
+        )
+
+
+def run_grade(config: Config, predictions: str) -> None:
+    patches = read_predictions(predictions, tasks := load_tasks(config.tasks), config.tasks)
+    tasks = [task for task in tasks if task.id in patches]
+    sandboxes, unavailable = _sandboxes(config, tasks), set()
+    for prepared in prepare_all(sandboxes, tasks, config.images.parallel):
+        if prepared.error:
+            unavailable.add(prepared.instance_id)
+            _print(
+                {"instance_id": prepared.instance_id, "outcome": "error", "cause": prepared.error}
+            )
+    grader = Grader(config, sandboxes)
+
+    async def grade(task: Task) -> None:
+        try:
+            work = partial(grader.grade, task, patches[task.id].encode())
+            found = await retried(work, config.retries)
+            result = {
+                "outcome": "resolved" if found.resolved else "unresolved",
+                "official": "resolved" if found.official else "unresolved",
+                "failed": found.failed,
+                "ignored": found.ignored,
+            }
+            if not found.resolved and not found.failed:
+                result["cause"] = found.output[-300:]
+        except InfrastructureError as error:
+            result = {"outcome": "error", "cause": str(error)}
+        _print({"instance_id": task.id, **result})
+
+    ready = [task for task in tasks if task.id not in unavailable]
+    asyncio.run(for_each(ready, grade, config.concurrency))
+
+
+def _sandboxes(config: Config, tasks: Sequence[Task]) -> Sandboxes:
+    sandboxes = Sandboxes(config)
+    sandboxes.check(tasks)
+    return sandboxes
+
+
+def _print(line: object) -> None:
+    print(json.dumps(msgspec.to_builtins(line)), flush=True)

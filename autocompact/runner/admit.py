@@ -1,0 +1,81 @@
+"""Settles which tasks a run uses, and in which environments. A resumed run keeps to both."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
+from autocompact.episode import FORMAT_VERSION
+from autocompact.errors import UserError
+from autocompact.files import write_json
+from autocompact.runner.folder import journal_paths
+from autocompact.runner.prepare import Prepared, prepare_all
+from autocompact.runner.validate import Validity, validate_all
+from autocompact.tasks.load import is_generated
+from autocompact.tasks.task import Task
+
+log = logging.getLogger(__name__)
+Line = TypeVar("Line")
+
+
+class _Listing(msgspec.Struct, Generic[Line]):
+    format: int
+    tasks: list[Line]
+
+
+def validates(config: Config) -> bool:
+    """Generated tasks are sound by construction."""
+    wanted = config.job != "evaluate" if config.tasks.validate is None else config.tasks.validate
+    return wanted and not is_generated(config.tasks)
+
+
+def admit(config: Config, tasks: Sequence[Task]) -> list[Task]:
+    run, sandboxes = Path(config.out), Sandboxes(config)
+    begun = bool(journal_paths(run))
+    if validates(config):
+        tasks = _valid(config, sandboxes, tasks, begun)
+    if not is_generated(config.tasks):
+        _record_environments(config, sandboxes, tasks, begun)
+    return list(tasks)
+
+
+def _valid(config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: bool) -> list[Task]:
+    path, found = Path(config.out, "validation.json"), list[Validity]()
+    if begun and path.exists():
+        found = _read(path, _Listing[Validity]).tasks
+    else:
+        validate_all(config, sandboxes, tasks, found.append)
+        write_json(path, _Listing(FORMAT_VERSION, found))
+    dropped = {each.instance_id: each.reason for each in found if not each.kept}
+    if len(dropped) == len(tasks):
+        raise UserError(f"validation kept no task ({path}); {tasks[0].id}: {dropped[tasks[0].id]}")
+    if dropped:
+        log.warning("validation dropped %d of %d tasks: see %s", len(dropped), len(tasks), path)
+    return [task for task in tasks if task.id not in dropped]
+
+
+def _record_environments(
+    config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: bool
+) -> None:
+    path = Path(config.out, "environments.json")
+    found = sorted(prepare_all(sandboxes, tasks, config.images.parallel), key=str)
+    if failed := [each for each in found if each.error]:
+        names = ", ".join(each.instance_id for each in failed)
+        raise UserError(f"no environment for {names} (see tasks.exclude): {failed[0].error}")
+    stored = _read(path, _Listing[Prepared]).tasks if begun and path.exists() else []
+    digests = {each.instance_id: each.digest for each in found}
+    if changed := [each.instance_id for each in stored if digests[each.instance_id] != each.digest]:
+        cause = f"the environment of {', '.join(changed)} has changed"
+        raise UserError(f"{config.out} cannot be resumed ({cause}): choose a new `out`")
+    write_json(path, _Listing(FORMAT_VERSION, found))
+
+
+def _read(path: Path, kind: type[_Listing[Line]]) -> _Listing[Line]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path} is damaged: {error}") from error

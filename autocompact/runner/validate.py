@@ -1,0 +1,84 @@
+"""Finds the tasks whose reward can be trusted, in the sandbox that will train on them."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec import Struct
+from tqdm import tqdm
+
+from autocompact.agent.tools import bash
+from autocompact.cache import cache_folder
+from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
+from autocompact.episode import Grade
+from autocompact.errors import BrokenTask, InfrastructureError, UserError
+from autocompact.grading.grader import Grader
+from autocompact.grading.verdict import holds, parse
+from autocompact.hashing import digest
+from autocompact.runner.prepare import prepare_all
+from autocompact.runner.runner import for_each, retried
+from autocompact.tasks.task import Task
+
+
+class Validity(Struct):
+    instance_id: str
+    kept: bool
+    reason: str | None = None
+
+
+def validate_all(
+    config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], report: Callable[[Validity], None]
+) -> None:
+    """A task that was kept is remembered on this machine. One that was dropped is tried anew."""
+    grader, unavailable = Grader(config, sandboxes), set()
+    for prepared in prepare_all(sandboxes, tasks, config.images.parallel):
+        if prepared.error:
+            unavailable.add(prepared.instance_id)
+            report(Validity(prepared.instance_id, False, prepared.error))
+    ready = [task for task in tasks if task.id not in unavailable]
+
+    async def validate(task: Task) -> None:
+        key = digest(await grader.key(task), config.tasks.validation_repeats)
+        mark, fault = cache_folder("valid") / key, None
+        try:
+            if not mark.exists():
+                check = partial(_fault, config, sandboxes, grader, task)
+                fault = await retried(check, config.retries)
+        except BrokenTask as error:
+            fault = str(error)
+        except InfrastructureError as error:  # It says nothing of the task, so nothing is dropped.
+            raise UserError(f"{task.id} could not be validated: {error}") from error
+        if not fault:
+            mark.touch()
+        report(Validity(task.id, not fault, fault))
+        bar.update()
+
+    with tqdm(desc="validating", total=len(ready), unit="task", delay=1) as bar:
+        at_once = min(config.concurrency, len(os.sched_getaffinity(0)))
+        asyncio.run(for_each(ready, validate, at_once))
+
+
+async def _fault(config: Config, sandboxes: Sandboxes, grader: Grader, task: Task) -> str | None:
+    if not task.gold_patch.strip():
+        return "it has no gold `patch`"
+    for repeat in range(config.tasks.validation_repeats):
+        flaky = f"flaky: in run {repeat + 1}, " if repeat else ""
+        if not (gold := await grader.grade(task, task.gold_patch.encode())).resolved:
+            return f"{flaky}the gold patch scores 0: {_cause(gold)}"
+        if (await grader.grade(task, b"")).resolved:
+            return f"{flaky}the empty patch scores 1"
+    async with sandboxes.open(task) as workspace:
+        for patch in filter(str.strip, (task.test_patch, task.gold_patch)):
+            await workspace.apply(patch.encode())
+        output = await bash(workspace.sandbox, config.limits.test_seconds, task.test_command)
+    statuses = parse(task, output)
+    if not any(holds(test, statuses) for test in (*task.fail_to_pass, *task.pass_to_pass)):
+        return f"no required test passes through the agent's bash tool: {output[-300:]}"
+    return None
+
+
+def _cause(grade: Grade) -> str:
+    cause = f"{', '.join(grade.failed[:5])} did not pass" if grade.failed else grade.output[-300:]
+    return f"{cause}; the reward ignores {', '.join(grade.ignored)}" if grade.ignored else cause

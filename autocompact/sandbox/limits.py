@@ -1,0 +1,122 @@
+"""Limits on CPUs, memory and processes for back ends with no daemon, and so with no privileges."""
+
+import asyncio
+import itertools
+import os
+import random
+import re
+import shutil
+import signal
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from autocompact.config import SandboxConfig
+from autocompact.sandbox.base import is_abandoned, owner
+
+_POLL_SECONDS = 0.25
+_LAUNCHER_THREADS = 64  # Apptainer's own are in the group too.
+_PREFIX = "autocompact."
+_numbers = itertools.count()
+
+
+@contextmanager
+def some_cpus(count: int) -> Iterator[None]:
+    """What this thread starts meanwhile inherits a few of its CPUs."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, random.SystemRandom().sample(sorted(allowed), min(count, len(allowed))))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@cache
+def _our_group() -> Path | None:
+    """Our control group for process counts (version 1), cleared of what killed jobs left in it."""
+    found = re.search(r"^\d+:pids:(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    if os.geteuid() or not found:
+        return None
+    group = Path(f"/sys/fs/cgroup/pids{found[1]}")
+    for child in group.glob(f"{_PREFIX}*"):
+        if is_abandoned(child.name.split(".")[1]):
+            with suppress(OSError):
+                child.rmdir()
+    return group if os.access(group, os.W_OK) else None
+
+
+@asynccontextmanager
+async def process_group(processes: int) -> AsyncIterator[Path | None]:
+    """A control group for root, whom the kernel exempts from `ulimit -u`."""
+    if not (parent := _our_group()):
+        yield None
+        return
+    group = parent / f"{_PREFIX}{owner()}.{next(_numbers)}"
+    group.mkdir()
+    try:
+        (group / "pids.max").write_text(str(processes + _LAUNCHER_THREADS))
+        yield group
+    finally:
+        for _ in range(500):  # Killed processes take a moment to leave.
+            with suppress(OSError):
+                group.rmdir()
+                break
+            await asyncio.sleep(0.01)
+
+
+async def watch(launcher: int, config: SandboxConfig, files_in_memory: bool) -> None:
+    """Kills the agent's processes when they are too many, or outgrow the sandbox's memory."""
+    shell, stored = None, 0
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        with suppress(OSError):
+            shell = shell or next(filter(_is_first, _descendants(launcher)), None)
+            if not shell or not (processes := list(_descendants(shell))):
+                continue
+            places = ("/", "/dev/shm") if files_in_memory else ()
+            before = stored
+            stored = sum(shutil.disk_usage(f"/proc/{shell}/root{place}").used for place in places)
+            # A sandbox that is full of files must still be able to run the command that frees it.
+            room = config.memory_bytes - stored
+            room = room if stored > before else max(room, config.memory_bytes // 8)
+            if _total(processes, "status", "Threads") > config.processes or (
+                _total(processes, "status", "RssAnon") << 10 > room
+                # Forks share pages, which only this slower count divides among them.
+                and _total(processes, "smaps_rollup", "Pss") << 10 > room
+            ):
+                _kill(processes, spared_group=os.getpgid(shell))
+
+
+def _read(pid: int, name: str) -> str:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""  # It has just ended.
+
+
+def _descendants(pid: int) -> Iterator[int]:
+    waiting = [pid]
+    while waiting:
+        parent = waiting.pop()
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                children = [*map(int, _read(parent, f"task/{thread}/children").split())]
+                waiting += children
+                yield from children
+
+
+def _is_first(pid: int) -> bool:
+    return bool(re.search(r"^NSpid:.*\d\t1$", _read(pid, "status"), re.MULTILINE))
+
+
+def _total(processes: list[int], file: str, field: str) -> int:
+    found = (re.search(rf"^{field}:\s+(\d+)", _read(pid, file), re.MULTILINE) for pid in processes)
+    return sum(int(match[1]) for match in found if match)
+
+
+def _kill(processes: list[int], spared_group: int) -> None:
+    for pid in processes:
+        with suppress(OSError):
+            if (group := os.getpgid(pid)) != spared_group:
+                os.killpg(group, signal.SIGKILL)  # Unlike a loop, this outruns their forking.

@@ -1,0 +1,87 @@
+"""A sandbox that is a child process of ours: what bubblewrap and Apptainer share."""
+
+import asyncio
+import os
+import shlex
+import socket
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from autocompact.config import SandboxConfig
+from autocompact.errors import InfrastructureError
+from autocompact.sandbox.base import Environment, Sandbox
+from autocompact.sandbox.limits import process_group, some_cpus, watch
+from autocompact.sandbox.shell import AttachedShell
+
+_ENDING_SECONDS = 30
+_VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
+
+
+class _Socket:
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(False)
+        self._end, self._loop = end, asyncio.get_running_loop()
+
+    async def send(self, data: bytes) -> None:
+        await self._loop.sock_sendall(self._end, data)
+
+    async def receive(self) -> bytes:
+        return await self._loop.sock_recv(self._end, 1 << 16)
+
+    async def hang_up(self) -> None:
+        """Lets the shell end by itself, so that its parent reaps it and no orphan is left."""
+        with suppress(OSError):
+            self._end.shutdown(socket.SHUT_WR)
+            async with asyncio.timeout(_ENDING_SECONDS):
+                while await self.receive():
+                    pass
+
+
+@asynccontextmanager
+async def open_process(
+    arguments: list[str], environment: Environment, config: SandboxConfig
+) -> AsyncIterator[Sandbox]:
+    """The sandbox ends when its socket closes, so also when this process is killed."""
+    # Unlike a pipe, a socket cannot be reopened through /proc by the agent's commands.
+    ours, theirs = socket.socketpair()
+    async with process_group(config.processes) as group:
+        with ours:
+            with theirs:
+                process = _start(arguments, theirs.fileno(), group, config)
+            channel = _Socket(ours)
+            watchdog = asyncio.create_task(watch(process.pid, config, not environment.writable))
+            limits = f"ulimit -d {config.memory_bytes >> 10} -u {config.processes}"
+            try:
+                yield AttachedShell(channel, environment, config, limits)
+            finally:
+                watchdog.cancel()
+                try:
+                    await channel.hang_up()
+                finally:
+                    process.kill()
+                    await asyncio.to_thread(process.wait)
+
+
+def _start(
+    arguments: list[str], channel: int, group: Path | None, config: SandboxConfig
+) -> subprocess.Popen[bytes]:
+    if os.geteuid() == 0:
+        # Root owns the host's device nodes, and an owner needs no capability to change their modes.
+        script = 'mount -o remount,bind,ro /dev && exec "$@"'
+        join = f"echo 0 >{shlex.quote(str(group / 'tasks'))} && " if group else ""
+        arguments = ["unshare", "-Urm", "sh", "-c", join + script, "sh", *arguments]
+    try:
+        with some_cpus(config.cpus):
+            return subprocess.Popen(
+                arguments,
+                stdin=channel,
+                stdout=channel,
+                stderr=channel,
+                cwd="/",
+                env=_VARIABLES,
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise InfrastructureError(f"the sandbox did not start: {error}") from error

@@ -1,0 +1,84 @@
+"""The files of a patch, and which of them are tests."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import pairwise
+
+_TEST_FOLDERS = (
+    "test tests testing _testing testutils test_utils test-data test_data testdata __tests__"
+).split()
+_TEST_FILES = (
+    "test_*.py *_test.py *_tests.py test.py tests.py conftest.py runtests.py run_tests.* "
+    "testing.py _testing.py pytest.py *.test.[jt]s* *.spec.[jt]s* *_test.go"
+).split()
+# A line of content always has a mark in front, so no content is taken for a start.
+_START = re.compile(rb"^diff --git .*\n", re.MULTILINE)
+_PLAIN_START = re.compile(rb"^--- .*\n\+\+\+ .*\n", re.MULTILINE)
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """What a patch does to one file."""
+
+    text: bytes
+    old: str | None  # None for a new file.
+    new: str | None  # None for a deleted one.
+
+    @property
+    def path(self) -> str:
+        return self.new or self.old or ""
+
+
+def split_patch(patch: bytes) -> list[Change]:
+    starts = [match.start() for match in _START.finditer(patch)]
+    starts = starts or [match.start() for match in _PLAIN_START.finditer(patch)]
+    return [_change(patch[start:stop]) for start, stop in pairwise([*starts, len(patch)])]
+
+
+def join_patch(changes: Iterable[Change]) -> bytes:
+    return b"".join(change.text for change in changes)
+
+
+def paths_of(patch: str) -> set[str]:
+    changes = split_patch(patch.encode())
+    return {path for change in changes for path in (change.old, change.new) if path}
+
+
+def _change(text: bytes) -> Change:
+    head = re.split(rb"\n(?:@@ |GIT binary patch)", text, maxsplit=1)[0]
+
+    def field(pattern: bytes) -> bytes:
+        found = re.search(rb"^%b([^\t\r\n]*)" % pattern, head, re.MULTILINE)
+        return found[1] if found else b""
+
+    if renamed := field(b"(?:rename|copy) to "):
+        return Change(text, _unquoted(field(b"(?:rename|copy) from ")), _unquoted(renamed))
+    if both := field(b"diff --git "):
+        path = _unquoted(both[: len(both) // 2])  # The same name twice, which may hold spaces.
+        created, deleted = bool(field(b"new file ")), bool(field(b"deleted file "))
+    else:
+        old, new = field(b"--- "), field(rb"\+\+\+ ")
+        created, deleted = old == b"/dev/null", new == b"/dev/null"
+        path = _unquoted(old if deleted else new)
+    path = path.partition("/")[2]
+    return Change(text, None if created else path, None if deleted else path)
+
+
+def _unquoted(name: bytes) -> str:
+    if name.startswith(b'"'):
+        name = codecs.decode(name[1:-1], "unicode_escape").encode("latin-1")
+    return name.decode(errors="replace")
+
+
+def folder_of_tests(path: str) -> str | None:
+    """The outermost folder of tests on the way to a path."""
+    parts = path.split("/")
+    found = (index for index, part in enumerate(parts, 1) if part.lower() in _TEST_FOLDERS)
+    return next(("/".join(parts[:index]) for index in found), None)
+
+
+def is_named_as_test(path: str) -> bool:
+    return any(fnmatchcase(path.rpartition("/")[2], pattern) for pattern in _TEST_FILES)

@@ -1,0 +1,1 @@
+"""Our speed against our peers', measured side by side."""

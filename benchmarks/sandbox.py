@@ -1,0 +1,121 @@
+"""Our Docker sandbox against mini-swe-agent's, and our grader against the official harness.
+
+All run on the tests' small image, in a daemon of their own: run launch/setup-tests.sh first.
+"""
+
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import chdir, contextmanager
+from importlib import import_module
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import docker
+
+from autocompact.agent.tools import bash
+from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
+from autocompact.grading.grader import Grader
+from autocompact.tasks.rows import task_from_row
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+images = import_module("images")
+
+COMMANDS = {
+    "command": ["echo hello", "ls", "cat calc.py", "grep -rn add tests", "git log --oneline"],
+    "command_large_output": ["seq 30000"],
+}
+ROUNDS = {"command": 40, "command_large_output": 40, "start": 10, "grade": 5}
+
+
+def cases() -> Iterator[dict[str, Any]]:
+    os.environ["MSWEA_SILENT_STARTUP"] = "1"
+    with _daemon(), tempfile.TemporaryDirectory() as folder, chdir(folder):
+        yield from asyncio.run(_measure())
+
+
+@contextmanager
+def _daemon() -> Iterator[None]:
+    with images.own_daemon() as daemon:
+        os.environ["DOCKER_HOST"] = f"unix://{daemon.folder}/socket"
+        images.build_calc(daemon)
+        yield
+
+
+async def _measure() -> list[dict[str, Any]]:
+    from minisweagent.environments.docker import DockerEnvironment
+    from swebench.harness.run_evaluation import run_instance
+    from swebench.harness.utils import make_test_spec
+
+    row = images.CALC_ROW | images.eval_script(images.CALC_ROW["test_cmd"])
+    task, sandboxes = task_from_row(row, Path()), Sandboxes(Config())
+    await sandboxes.environment(task)
+    client, found = docker.from_env(), []
+
+    def start_peer() -> Any:
+        # Its settings for SWE-bench, less the conda activation that it pays for in every command.
+        return DockerEnvironment(image=row["image"], cwd="/testbed", interpreter=["bash", "-c"])
+
+    def stop_peer(peer: Any) -> None:
+        client.api.remove_container(peer.container_id, force=True)
+        peer.container_id = None  # Its own clean-up would go on in the background for a minute.
+
+    peer = start_peer()
+    async with sandboxes.open(task) as workspace:
+        for case, commands in COMMANDS.items():
+
+            async def ours(commands: list[str] = commands) -> object:
+                return [await bash(workspace.sandbox, 60, command) for command in commands]
+
+            def theirs(commands: list[str] = commands) -> object:
+                return [peer.execute({"command": command})["output"] for command in commands]
+
+            found.append(await _compare(case, ours, theirs, len(commands)))
+    stop_peer(peer)
+
+    async def our_life() -> object:
+        async with sandboxes.open(task) as workspace:
+            return await bash(workspace.sandbox, 60, "echo up")
+
+    def their_life() -> object:
+        output = (peer := start_peer()).execute({"command": "echo up"})["output"]
+        stop_peer(peer)
+        return output
+
+    async def our_grade() -> object:
+        return (await Grader(Config(), sandboxes).grade(task, task.gold_patch.encode())).resolved
+
+    def their_grade() -> object:
+        spec = make_test_spec(row | {"repo": "", "version": ""})
+        prediction = {"instance_id": task.id, "model_patch": task.gold_patch}
+        return run_instance(spec, prediction, client, str(time.time_ns()))[1][task.id]["resolved"]
+
+    found.append(await _compare("start", our_life, their_life))
+    return [*found, await _compare("grade", our_grade, their_grade)]
+
+
+async def _compare(
+    case: str, ours: Callable[[], Awaitable[object]], theirs: Callable[[], object], parts: int = 1
+) -> dict[str, Any]:
+    """Medians in seconds. The two take turns, and must give the same result."""
+    our_times, their_times = [], []
+    for _ in range(ROUNDS[case]):
+        began = time.perf_counter()
+        result = await ours()
+        middle = time.perf_counter()
+        if result != theirs():
+            raise RuntimeError(f"the two sides of `{case}` disagree")
+        our_times.append((middle - began) / parts)
+        their_times.append((time.perf_counter() - middle) / parts)
+    our, their = median(our_times), median(their_times)
+    return {
+        "case": case,
+        "ours": round(our, 5),
+        "peer": round(their, 5),
+        "ratio": round(their / our, 2),
+    }

@@ -1,0 +1,3 @@
+# The evaluation set. Each row names its own image and test script.
+hub: SWE-bench/SWE-bench_Verified
+split: test

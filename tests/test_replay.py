@@ -1,0 +1,74 @@
+"""Recorded runs of other agents, replayed through our loop, sandbox and grader."""
+
+import json
+import re
+import shlex
+
+import pytest
+from support import SUBMIT, bash, play, read_lines, shared
+from test_real_tasks import local_task
+
+from autocompact.episode import ToolCall
+
+UNLIMITED = {
+    "context": {"strategy": "none", "window": 1 << 20, "reply_tokens": 1 << 16},
+    "limits": {"steps": 10**9},
+}
+
+
+def replies(run):
+    """The one adapter: each recorded reply as our tool calls, or as text where it ran nothing."""
+    for message in run["messages"]:
+        if message["role"] != "assistant":
+            continue
+        if calls := message.get("tool_calls"):
+            yield tuple(openhands_call(**call["function"]) for call in calls)
+        elif len(blocks := re.findall(r"```bash\s*\n(.*?)\n```", message["content"], re.S)) != 1:
+            yield "No call."  # mini-swe-agent refused such a reply too.
+        else:
+            yield SUBMIT if blocks[0].startswith("echo COMPLETE_TASK") else bash(blocks[0])
+
+
+def openhands_call(name, arguments):
+    moved = re.sub(r"/workspace/\w+__\w+__[\d.]+", "/testbed", arguments)
+    given = json.loads(moved.replace("/workspace", "/tmp"))
+    match name, given.get("command"):
+        case "execute_bash", command:
+            return bash(command)
+        case "str_replace_editor", "view":
+            first, last = given.get("view_range") or (1, 2000)
+            return bash(f"sed -n {first},{last}p {shlex.quote(given['path'])}")
+        case "str_replace_editor", "create":
+            return ToolCall("edit", {"path": given["path"], "old": "", "new": given["file_text"]})
+        case "str_replace_editor", "str_replace":
+            change = {"old": given["old_str"], "new": given["new_str"]}
+            return ToolCall("edit", {"path": given["path"], **change})
+    return {"think": bash("true"), "finish": SUBMIT}[name]
+
+
+def recorded_runs():
+    local = {row["instance_id"] for row in read_lines(shared("tasks/local.jsonl"))}
+    runs = read_lines(shared("trajectories/runs.jsonl"))
+    return {run["instance_id"]: run for run in runs if run["instance_id"] in local}
+
+
+async def replay(folder, qwen, run):
+    episode, _ = await play(
+        folder, qwen, [*replies(run)], local_task(run["instance_id"]), **UNLIMITED
+    )
+    assert episode.reason == "submitted"
+    return episode.grade.resolved
+
+
+async def test_one_recorded_run_reaches_its_verdict(tmp_path, qwen):
+    assert await replay(tmp_path, qwen, recorded_runs()["pallets__flask-5014"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+async def test_recorded_runs_reach_their_verdicts(tmp_path, qwen):
+    runs = recorded_runs()
+    found = {name: await replay(tmp_path, qwen, run) for name, run in runs.items()}
+    same = [name for name, run in runs.items() if found[name] == run["resolved"]]
+    print(f"{len(same)} agree, {sum(map(found.get, same))} resolved; not {runs.keys() - same}")
+    assert len(runs) == 17 and len(same) >= 12 and sum(map(found.get, same)) >= 7
