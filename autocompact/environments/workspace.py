@@ -31,11 +31,11 @@ _LIST_FILES = (
     "-o \\( -type f -o -type l \\) -printf '%P\\0' "
     "| git -c core.compression=1 update-index -z --add --remove --replace --stdin"
 )
-# The attributes make files keep their bytes, whatever the repository's own attributes ask for.
+# Files keep their bytes, whatever the repository's own attributes ask for.
+_ATTRIBUTES = f"echo '* -text -filter -ident -working-tree-encoding' >{BASELINE}/info/attributes"
 RECORD_BASE = f"""{OUR_GIT}
 mkdir -p {BASELINE}/{{refs,objects,info}} && echo 'ref: refs/heads/main' >{BASELINE}/HEAD &&
-echo '* -text -filter -ident -working-tree-encoding' >{BASELINE}/info/attributes &&
-: >>{BASELINE}/tracked && {_LIST_FILES} && exec git write-tree >{BASELINE}/base
+{_ATTRIBUTES} && : >>{BASELINE}/tracked && {_LIST_FILES} && exec git write-tree >{BASELINE}/base
 """
 _ALL_BUT_IGNORED = f"""
 changed() {{ git diff-index -z --name-only --no-renames {BASE} | sort -z; }}
@@ -62,15 +62,17 @@ class Workspace:
             return result.output
         # Predictions are JSON, so a file in another encoding goes in git's binary form.
         texts = split_patch(result.output)
-        binaries = split_patch((await self._diff("-c core.bigFileThreshold=1")).output)
+        binaries = split_patch((await self._diff(as_binary=True)).output)
         if [change.path for change in texts] != [change.path for change in binaries]:
             return result.output
         pairs = zip(texts, binaries, strict=True)
         return b"".join(text.text if _is_text(text.text) else other.text for text, other in pairs)
 
-    async def _diff(self, options: str = "") -> Result:
+    async def _diff(self, as_binary: bool = False) -> Result:
         start = _ALL_BUT_IGNORED if self._skips_ignored else "exec "
-        diff = f"{start}git --literal-pathspecs {options} {DIFF} {BASE} --"
+        diff = f"{start}git --literal-pathspecs {DIFF} {BASE} --"
+        if as_binary:
+            diff = f"echo '* -diff' >>{BASELINE}/info/attributes; ({diff}); {_ATTRIBUTES}"
         script = f"exec 2>/dev/null; {OUR_GIT} {_LIST_FILES} || exit\n{diff}"
         return await self.sandbox.run(script, SECONDS, PATCH_BYTES)
 

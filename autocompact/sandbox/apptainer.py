@@ -5,11 +5,12 @@ import shutil
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
+from autocompact.cache import cache_folder
 from autocompact.config import SandboxConfig
 from autocompact.errors import UserError
-from autocompact.sandbox.base import Environment, Sandbox
+from autocompact.sandbox.base import SPOOL, Environment, Sandbox
 from autocompact.sandbox.process import open_process
-from autocompact.sandbox.shell import START
+from autocompact.sandbox.shell import START, spool_bytes
 
 _ISOLATION = (
     "--containall --no-init --no-eval --no-privs --no-mount home,cwd,tmp,sys,hostfs,bind-paths "
@@ -17,6 +18,14 @@ _ISOLATION = (
 ).split()
 # These obey the host's root user, whatever capabilities it has given up.
 _KERNEL_CONTROLS = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"]
+# Apptainer's own --writable-tmpfs holds 64 MiB for a user, and cannot remove the image's folders.
+# These mounts are in a namespace of their own, and end with it.
+_OVERLAY = f"""
+mount -t tmpfs changes "$2"; cd "$2"; mkdir upper work root
+mount -t overlay changes -o "userxattr,lowerdir=$1,upperdir=upper,workdir=work" root
+mount -t tmpfs -o "size=$3" spool root{SPOOL}
+shift 3; exec "$@"
+"""
 
 
 def open_apptainer(
@@ -24,9 +33,13 @@ def open_apptainer(
 ) -> AbstractAsyncContextManager[Sandbox]:
     if not (program := shutil.which("apptainer")):
         raise UserError("apptainer is not on PATH: load its module, or install it from conda-forge")
-    changes = "--writable" if environment.writable else "--writable-tmpfs"
-    arguments = [program, "--silent", "exec", *_ISOLATION, changes]
+    arguments = [program, "--silent", "exec", "--writable", *_ISOLATION]
     controls = filter(Path.exists, map(Path, _KERNEL_CONTROLS if os.geteuid() == 0 else []))
     for path in (*environment.read_only, *controls):
         arguments += ["--bind", f"{path}:{path}:ro"]
-    return open_process([*arguments, environment.root, "env", "-i", *START], environment, config)
+    root, launcher = environment.root, ["unshare", "-Urm"]
+    if not environment.writable:
+        place = cache_folder("mount")
+        launcher += ["sh", "-ec", _OVERLAY, "sh", root, str(place), str(spool_bytes(config))]
+        root = str(place / "root")
+    return open_process([*launcher, *arguments, root, "env", "-i", *START], environment, config)
