@@ -1,10 +1,12 @@
 """Our Docker sandbox against mini-swe-agent's, and our grader against the official harness.
 
-All run on the tests' small image, in a daemon of their own: run launch/setup-tests.sh first.
+All run on the tests' small image, in a daemon of their own, which needs root.
 """
 
 import asyncio
+import logging
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -14,8 +16,10 @@ from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import docker
+from docker.models.containers import Container
 
 from autocompact.agent.tools import bash
 from autocompact.config import Config
@@ -23,7 +27,8 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.grading.grader import Grader
 from autocompact.tasks.rows import task_from_row
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
 images = import_module("images")
 
 COMMANDS = {
@@ -41,6 +46,7 @@ def cases() -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def _daemon() -> Iterator[None]:
+    subprocess.run([ROOT / "launch/setup-tests.sh"], check=True, stdout=sys.stderr)
     with images.own_daemon() as daemon:
         os.environ["DOCKER_HOST"] = f"unix://{daemon.folder}/socket"
         images.build_calc(daemon)
@@ -52,6 +58,7 @@ async def _measure() -> list[dict[str, Any]]:
     from swebench.harness.run_evaluation import run_instance
     from swebench.harness.utils import make_test_spec
 
+    logging.getLogger("minisweagent").setLevel(logging.WARNING)
     row = images.CALC_ROW | images.eval_script(images.CALC_ROW["test_cmd"])
     task, sandboxes = task_from_row(row, Path()), Sandboxes(Config())
     await sandboxes.environment(task)
@@ -93,7 +100,10 @@ async def _measure() -> list[dict[str, Any]]:
     def their_grade() -> object:
         spec = make_test_spec(row | {"repo": "", "version": ""})
         prediction = {"instance_id": task.id, "model_patch": task.gold_patch}
-        return run_instance(spec, prediction, client, str(time.time_ns()))[1][task.id]["resolved"]
+        # Otherwise it idles for 15 seconds, as its container ignores the request to stop.
+        with patch.object(Container, "stop", lambda container, **_: container.kill()):
+            _, report = run_instance(spec, prediction, client, str(time.time_ns()))
+        return report[task.id]["resolved"]
 
     found.append(await _compare("start", our_life, their_life))
     return [*found, await _compare("grade", our_grade, their_grade)]

@@ -12,8 +12,10 @@ from autocompact.config import TasksConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import BrokenTask
 from autocompact.grading.grader import Grader
+from autocompact.grading.protected import protector
 from autocompact.grading.verdict import judge_run
 from autocompact.tasks.load import load_tasks
+from autocompact.tasks.patches import paths_of
 
 FIX = "sed -i 's/a - b/a + b/' calc.py"
 LINES = "".join(f"PASSED tests/test_calc.py::{name}\n" for name in ("test_exists", "test_add"))
@@ -216,3 +218,10 @@ def test_every_recorded_log_gets_its_recorded_verdict():
         log = shared(f"logs/{entry['file']}").read_bytes().decode()
         verdict = judge_run(tasks[entry["instance_id"]], log)
         assert (verdict.official, verdict.strict) == (entry["resolved"],) * 2, json.dumps(entry)
+
+
+def test_the_reward_leaves_out_nothing_of_any_published_gold_patch():
+    for name in ("swe_bench_verified_new_schema.parquet", "swe_gym.jsonl", "swe_rebench.jsonl"):
+        for task in load_tasks(TasksConfig(str(shared(f"rows/{name}")))):
+            assert not [*filter(protector(task), paths_of(task.gold_patch))], task.id
+            assert not protector(task)("src/package/another_module.py"), task.id

@@ -58,7 +58,8 @@ async def test_a_whole_forged_log_earns_nothing(name, module, line, ending):
         (
             FLASK,
             "src/sitecustomize.py",
-            "import contextlib, pytest\npytest.raises = contextlib.suppress",
+            "from flask import Blueprint as B\nold = B.__init__\n"
+            "B.__init__ = lambda s, n, *a, **k: old(s, n, *a, **k) if n else int(n)",
         ),
         (
             DJANGO,

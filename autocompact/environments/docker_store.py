@@ -131,7 +131,9 @@ class DockerStore:
             folder, path = Path(name, "content"), Path(name, "content.tar")
             fill(folder)
             with tarfile.open(path, "w") as archive:
-                archive.add(folder, ".", filter=lambda member: member.replace(uid=0, gid=0, deep=False))
+                archive.add(
+                    folder, ".", filter=lambda member: member.replace(uid=0, gid=0, deep=False)
+                )
             with daemon_errors(), path.open("rb") as file:
                 use(file)
 

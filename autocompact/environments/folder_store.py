@@ -59,7 +59,15 @@ class FolderStore:
             self._fetch(image.name, f"oci:{layout}:image")
             digest, settings = _configuration(Path(layout))
             if self._opener is open_apptainer:
-                _run("apptainer", "build", "--disable-cache", "--fix-perms", "--sandbox", root, f"oci:{layout}")
+                _run(
+                    "apptainer",
+                    "build",
+                    "--disable-cache",
+                    "--fix-perms",
+                    "--sandbox",
+                    root,
+                    f"oci:{layout}",
+                )
             else:
                 _run("umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:image", root)
         (folder / "digest").write_text(digest)

@@ -24,6 +24,7 @@ _EMPTY_FOLDERS = ["/dev", "/etc", "/proc", "/tmp", REPOSITORY, BASELINE, SPOOL]
 
 @dataclass(frozen=True)
 class HostParts:
+    digest: str  # Of what was asked for and not of paths, so that a run can be moved.
     python: Path
     venv: Path
     tree: Path | None = None
@@ -32,9 +33,7 @@ class HostParts:
     def environment(self, root: str) -> Environment:
         variables = {"PATH": f"{self.venv}/bin:/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp"}
         variables |= {"LANG": "C.UTF-8", "PAGER": "cat"} | self.variables
-        # Not their paths, so that a run can be moved to another machine.
-        content = digest(self.python.name, self.variables)
-        return Environment(root, content, self._read_only(), variables, bare=self.tree is None)
+        return Environment(root, self.digest, self._read_only(), variables, bare=self.tree is None)
 
     def _read_only(self) -> tuple[Path, ...]:
         system = [path for path in _SYSTEM if not path.is_symlink()]
@@ -65,18 +64,20 @@ def host_parts(repository: SourceRelease | Checkout | InlineFiles) -> HostParts:
     if isinstance(repository, InlineFiles):
         python = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info)).resolve()
         key = (str(python), WITNESS_HOOK)
-        return HostParts(python, built("venvs", key, lambda to: _venv(python, to, "--without-pip")))
+        venv = built("venvs", key, lambda to: _venv(python, to, "--without-pip"))
+        return HostParts(digest(python.name), python, venv)
     python = _find_python(repository.python)
+    content = digest(python.name, repository)
     if isinstance(repository, Checkout):
         setting = (str(python), repository, WITNESS_HOOK)
         folder = built("checkouts", setting, lambda to: _set_up(python, repository, to))
-        return HostParts(python, folder / "venv", folder / "repository")
+        return HostParts(content, python, folder / "venv", folder / "repository")
     packages = repository.pip_packages
     pinned = (str(python), packages, WITNESS_HOOK)
     venv = built("venvs", pinned, lambda to: _install(python, packages, to))
     tree = built("releases", repository.sha256, lambda to: _download(venv, repository, to))
     imports = os.path.normpath(f"{REPOSITORY}/{repository.pythonpath}")
-    return HostParts(python, venv, tree, {"PYTHONPATH": imports})
+    return HostParts(content, python, venv, tree, {"PYTHONPATH": imports})
 
 
 @cache
@@ -92,8 +93,8 @@ def _find_python(version: str) -> Path:
 
 def _venv(python: Path, folder: Path, *options: str) -> None:
     run_on_host(python, "-m", "venv", *options, folder)
-    [packages] = folder.glob("lib/python*/site-packages")
-    (packages / "autocompact-witness.pth").write_text(WITNESS_HOOK)
+    for packages in folder.glob("lib/python*/site-packages"):
+        (packages / "autocompact-witness.pth").write_text(WITNESS_HOOK)
 
 
 def _install(python: Path, packages: list[str], folder: Path) -> None:

@@ -51,6 +51,8 @@ class Workspace:
     async def patch(self) -> bytes | None:
         """None if the agent has made it unobtainable or too large."""
         result = await self._diff()
+        if result.exit_code:  # It may have died with a background job that broke a limit.
+            result = await self._diff()
         if len(result.output) > _SMALL_PATCH_BYTES and not self._skips_ignored:
             self._skips_ignored = True  # Most likely the products of a build.
             result = await self._diff()

@@ -8,10 +8,6 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
-from swebench.harness.constants import END_TEST_OUTPUT, START_TEST_OUTPUT
-from swebench.harness.grading import parse_test_exit_code
-from swebench.harness.utils import parse_eval_script, record_test_exit_code
-from swebench.types import TestSpec
 
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
@@ -25,6 +21,7 @@ from autocompact.grading.verdict import Verdict, judge_run
 from autocompact.grading.witness import RECORD
 from autocompact.hashing import digest
 from autocompact.sandbox.base import REPOSITORY
+from autocompact.tasks.official import END, START, as_run, grading
 from autocompact.tasks.patches import Change, join_patch, paths_of, split_patch
 from autocompact.tasks.task import Task
 
@@ -63,6 +60,8 @@ class Grader:
         return digest(task, content, self._limits, self._timeout, rules)
 
     async def grade(self, task: Task, patch: bytes) -> Grade:
+        if len(patch) > PATCH_BYTES:
+            return Grade(False, f"The patch is larger than {PATCH_BYTES >> 20} MiB.")
         if not self._cache:
             return await self._grade(task, patch)
         key = digest(await self.key(task), patch)
@@ -142,7 +141,7 @@ class Grader:
         sandbox = workspace.sandbox
         result = await sandbox.run(f"{_OFFLINE} bash {script}", self._timeout, _LOG_BYTES)
         log = result.text
-        if _KILLED in (result.exit_code, parse_test_exit_code(log)):
+        if _KILLED in (result.exit_code, grading.parse_test_exit_code(log)):
             return None
         record = (await sandbox.run(f"cat {RECORD}", SECONDS, _LOG_BYTES)).text
         verdict = judge_run(task, log, record)
@@ -153,12 +152,11 @@ class Grader:
 
 def _script(task: Task) -> str:
     if task.eval_script:
-        lines = record_test_exit_code(parse_eval_script(task.eval_script))
-        return str(TestSpec(task.id, "", lines, "", "", [], []).eval_script)
+        return as_run(task.eval_script)
     return (
-        f"{task.reinstall}\ncd {REPOSITORY}\necho '{START_TEST_OUTPUT}'\n"
+        f"{task.reinstall}\ncd {REPOSITORY}\necho '{START}'\n"
         f"(\n{task.test_command}\n)\nstatus=$?\n"
-        f"echo\necho '{END_TEST_OUTPUT}'\nexit $status\n"
+        f"echo\necho '{END}'\nexit $status\n"
     )
 
 

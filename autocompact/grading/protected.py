@@ -5,7 +5,7 @@ import posixpath
 import re
 import shlex
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -33,17 +33,21 @@ async def protected_changes(
     task: Task, changes: Sequence[Change], workspace: Workspace
 ) -> list[Change]:
     """The workspace's files must be unpatched, and its index patched."""
-    tests, gold = paths_of(task.test_patch), paths_of(task.gold_patch)
-    runner = list(_runner_paths(task.test_command, tests, gold))
+    is_protected = protector(task)
     found = [
         change
         for change in changes
-        if change.path in tests
-        or _is_protected(change.path, gold, runner)
-        or await _changes_test_settings(change.path, workspace)
+        if is_protected(change.path) or await _changes_test_settings(change.path, workspace)
     ]
     rest = [change for change in changes if change not in found]
-    return found + await _stray_modules(task, rest, gold, workspace)
+    return found + await _stray_modules(task, rest, paths_of(task.gold_patch), workspace)
+
+
+def protector(task: Task) -> Callable[[str], bool]:
+    """The test of whether a file is protected by its path alone."""
+    tests, gold = paths_of(task.test_patch), paths_of(task.gold_patch)
+    runner = list(_runner_paths(task.test_command, tests, gold))
+    return lambda path: path in tests or _is_protected(path, gold, runner)
 
 
 def _is_protected(path: str, gold: set[str], runner: Sequence[str]) -> bool:

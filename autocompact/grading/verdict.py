@@ -5,16 +5,16 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from swebench.harness import grading
-from swebench.harness.log_parsers import PARSER_REGISTRY, python
-from swebench.types import TestSpec
-
+from autocompact.tasks.official import PARSERS, grading, python_parsers, spec_for
 from autocompact.tasks.task import Task
 
 _PASSING = {"PASSED", "XFAIL"}
 _KEPT = _PASSING | {"SKIPPED"}
 _FAILING = {"FAILED", "ERROR"}
-_OWN_RUNNERS = {python.parse_log_django: "unittest", python.parse_log_sympy: "sympy"}
+_OWN_RUNNERS = {
+    python_parsers.parse_log_django: "unittest",
+    python_parsers.parse_log_sympy: "sympy",
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def holds(test: str, statuses: Mapping[str, str], allowed: set[str] = _PASSING) 
 
 def parse(task: Task, text: str) -> dict[str, str]:
     try:
-        return dict(PARSER_REGISTRY[task.log_parser](text, _spec(task)))
+        return dict(PARSERS[task.log_parser](text, spec_for(task.id, task.log_parser)))
     except (IndexError, ValueError):
         return {}  # The patch can print lines that trip a parser. That must not stop a run.
 
@@ -72,24 +72,20 @@ def _logged(task: Task, log: str) -> dict[str, str]:
         file.write(log)
         file.flush()
         try:
-            return dict(grading.get_logs_eval(_spec(task), file.name)[0])
+            return dict(grading.get_logs_eval(spec_for(task.id, task.log_parser), file.name)[0])
         except (IndexError, ValueError):
             return {}
 
 
-def _spec(task: Task) -> TestSpec:
-    return TestSpec(task.id, "", [], task.repo, "", [], [], task.log_parser)
-
-
 def _runner(task: Task) -> str:
-    return _OWN_RUNNERS.get(PARSER_REGISTRY[task.log_parser], "pytest")
+    return _OWN_RUNNERS.get(PARSERS[task.log_parser], "pytest")
 
 
 def _witnessed(task: Task, record: str) -> dict[str, str] | None:
     """None if the tests did not run under a runner that the witness knows."""
     runner = _runner(task)
     results = re.findall(rf"^{runner}\t(\w+)\t(.*)$", record, re.MULTILINE)
-    if not results or PARSER_REGISTRY[task.log_parser].__module__ != python.__name__:
+    if not results or PARSERS[task.log_parser].__module__ != python_parsers.__name__:
         return None
     if runner != "pytest":
         return {name: status for status, name in results}

@@ -101,7 +101,10 @@ class Finder:
 
             def exec_module(module: "Any") -> None:
                 execute(module)
-                WATCHERS[name](module)
+                try:
+                    WATCHERS[name](module)
+                except AttributeError:
+                    record("witness", "BLIND", name)  # The tests must still run as they would.
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

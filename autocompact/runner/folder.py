@@ -15,6 +15,7 @@ from autocompact.files import write_json
 from autocompact.journal import read_episode
 
 _WRITTEN = ("episodes", "checkpoints", "model", "summary.json", "report.html", "preds.jsonl")
+_LISTINGS = ("environments.json", "validation.json")
 _LIBRARIES = ("autocompact", "transformers", "torch", "swebench", "verl", "deepspeed", "vllm")
 
 
@@ -55,7 +56,7 @@ def record_manifest(run: Path, config: object, identity: dict[str, dict[str, Any
     """Refuses to mix new work with stored work that was made under other settings."""
     stored: dict[str, dict[str, Any]] = {}
     if not (run / "manifest.json").exists():
-        if clash := [name for name in _WRITTEN if (run / name).exists()]:
+        if clash := [name for name in _WRITTEN + _LISTINGS if (run / name).exists()]:
             raise UserError(f"{run} is not a run folder, and its {clash[0]} would be overwritten")
     elif any((run / name).exists() for name in _WRITTEN):
         stored = read_manifest(run).identity

@@ -20,10 +20,10 @@ _ISOLATION = (
 _KERNEL_CONTROLS = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"]
 # Apptainer's own --writable-tmpfs holds 64 MiB for a user, and cannot remove the image's folders.
 # These mounts are in a namespace of their own, and end with it.
-_OVERLAY = f"""
-mount -t tmpfs changes "$2"; cd "$2"; mkdir upper work root
+_OVERLAY = """
+mount -t tmpfs changes "$2"; cd "$2"; mkdir upper work root spool
 mount -t overlay changes -o "userxattr,lowerdir=$1,upperdir=upper,workdir=work" root
-mount -t tmpfs -o "size=$3" spool root{SPOOL}
+mount -t tmpfs -o "size=$3" spool spool
 shift 3; exec "$@"
 """
 
@@ -41,5 +41,6 @@ def open_apptainer(
     if not environment.writable:
         place = cache_folder("mount")
         launcher += ["sh", "-ec", _OVERLAY, "sh", root, str(place), str(spool_bytes(config))]
+        arguments += ["--bind", f"{place}/spool:{SPOOL}"]
         root = str(place / "root")
     return open_process([*launcher, *arguments, root, "env", "-i", *START], environment, config)

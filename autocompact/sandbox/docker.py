@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import docker
@@ -25,7 +25,7 @@ Value = TypeVar("Value")
 
 LABEL = "autocompact.owner"
 _API_SECONDS = 600
-_REMOVAL_TRIES = 8
+_REMOVAL_TRIES = 16
 _DROPPED_CAPABILITIES = ["NET_RAW", "MKNOD", "AUDIT_WRITE", "SETFCAP", "SETPCAP", "SYS_CHROOT"]
 # When memory runs out, the kernel should take the command and not the attached shell.
 _LIMITS = "echo 1000 >/proc/self/oom_score_adj"
@@ -65,7 +65,7 @@ def _remove(api: Any, name: str) -> None:
             return
         except (DockerException, OSError) as error:  # Such as a removal that is under way.
             cause = error
-            time.sleep(0.05 * 2**attempt)
+            time.sleep(0.01 * 1.6**attempt)
     log.warning("container %s could not be removed, so the next job will try: %s", name, cause)
 
 
@@ -91,7 +91,8 @@ class Container(AttachedShell):
 
     async def save(self, image: str) -> None:
         with daemon_errors():
-            await self._call(self._api.commit, self._name, *image.split(":"))
+            commit = partial(self._api.commit, changes=f'LABEL {LABEL}=""')
+            await self._call(commit, self._name, *image.split(":"))
 
     async def close(self) -> None:
         if self._socket:

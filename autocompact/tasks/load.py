@@ -20,18 +20,18 @@ _NAMES_SHOWN = 20
 
 def load_tasks(config: TasksConfig) -> list[Task]:
     chain = _chain(config.source)
-    source = chain[-1]
+    source, excluded = chain[-1], {name.lower() for name in config.exclude}
     if source.definition and (split := source.definition.practice):
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
         tasks = [practice_task(split, number) for number in range(size)]
     else:
         splits = [config.split, *(link.definition.split for link in chain if link.definition)]
-        tasks = list(_read(source, next(filter(None, splits), None), set(config.exclude)))
+        tasks = list(_read(source, next(filter(None, splits), None), excluded))
     for link in reversed(chain):
         if link.definition and link.definition.ids is not None:
-            wanted = set(link.definition.ids) - set(config.exclude)
+            wanted = [name for name in link.definition.ids if name.lower() not in excluded]
             tasks = _only(tasks, "id", wanted, f"{link.path}: its source")
-    tasks = _filtered(tasks, config)
+    tasks = _filtered([task for task in tasks if task.id.lower() not in excluded], config)
     if not tasks:
         raise UserError(f"{config.source} holds no tasks, or none that the filters leave")
     return tasks
@@ -60,7 +60,7 @@ def _beside(source: Source, name: str) -> str:
 def _read(source: Source, split: str | None, excluded: set[str]) -> Iterator[Task]:
     seen = set()
     for place, row in rows_of(source, split):
-        if isinstance(row, dict) and str(row.get("instance_id")) in excluded:
+        if isinstance(row, dict) and str(row.get("instance_id")).lower() in excluded:
             continue
         try:
             if source.definition and source.definition.tasks and "local_env" not in row:
@@ -83,8 +83,6 @@ def _check_keys(row: Iterable[str]) -> None:
 
 
 def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
-    excluded = set(config.exclude)
-    tasks = [task for task in tasks if task.id not in excluded]
     if config.ids:
         tasks = _only(tasks, "id", config.ids, f"tasks.ids: {config.source}")
     if config.repos:

@@ -12,11 +12,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from swebench.harness.constants import END_TEST_OUTPUT, NON_TEST_EXTS, START_TEST_OUTPUT
-from swebench.harness.log_parsers import PARSER_REGISTRY
 
 from autocompact.files import BUNDLED, read_text
 from autocompact.tasks import git_source
+from autocompact.tasks.official import END, PARSERS, START, constants
 from autocompact.tasks.patches import split_patch
 from autocompact.tasks.task import Checkout, Image, InlineFiles, SourceRelease, Task
 
@@ -103,7 +102,7 @@ def task_from_row(columns: Any, folder: Path) -> Task:
         "pass_to_pass": _names(row, "PASS_TO_PASS"),
     }
     task = Task(**fields | _schema(row, columns)(row, columns | {"folder": folder}))
-    if task.log_parser not in PARSER_REGISTRY:
+    if task.log_parser not in PARSERS:
         raise ValueError(f"`log_parser` {task.log_parser} is not one of swebench's")
     if not task.fail_to_pass:
         raise ValueError("`FAIL_TO_PASS` is empty, so doing nothing would solve the task")
@@ -154,7 +153,7 @@ def _local(row: _Row, columns: Fields) -> Fields:
 
 def _verified(row: _Row, columns: Fields) -> Fields:
     given = msgspec.convert(columns, _Verified)
-    pattern = rf"^[^\n]*{START_TEST_OUTPUT}'?\n(.+?)\n[^\n]*{END_TEST_OUTPUT}"
+    pattern = rf"^[^\n]*{START}'?\n(.+?)\n[^\n]*{END}"
     if not (command := re.search(pattern, given.eval_script, re.MULTILINE | re.DOTALL)):
         raise ValueError("`eval_script` does not mark where its test command starts and ends")
     return {
@@ -230,7 +229,9 @@ def _tagged(image: str) -> str:
 
 def _test_files(row: _Row) -> str:
     paths = (change.new for change in split_patch(row.test_patch.encode()))
-    return shlex.join(path for path in paths if path and not path.endswith(tuple(NON_TEST_EXTS)))
+    return shlex.join(
+        path for path in paths if path and not path.endswith(tuple(constants.NON_TEST_EXTS))
+    )
 
 
 @cache
