@@ -50,9 +50,9 @@ def grade(arguments: argparse.Namespace) -> None:
 
 
 def prepare(arguments: argparse.Namespace) -> None:
-    from autocompact.jobs.task_commands import run_prepare
+    from autocompact.jobs.task_commands import list_tasks, run_prepare
 
-    run_prepare(_settings(arguments))
+    (list_tasks if arguments.dry_run else run_prepare)(_settings(arguments))
 
 
 def validate(arguments: argparse.Namespace) -> None:
@@ -110,6 +110,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("tasks", help="a name in envs/, a hub id, or a file")
         if handler is grade:
             command.add_argument("predictions", help="a SWE-bench predictions file, gold or empty")
+        if handler is prepare:
+            command.add_argument("--dry-run", action="store_true", help="list images and commands")
         if handler is validate:
             command.add_argument("--output", type=Path, help="a YAML task set of the kept tasks")
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value")

@@ -32,7 +32,7 @@ class Job:
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
     """The recipe's stages in their order, and then its own job."""
-    return _load(path.stem, read_yaml(path), overrides)
+    return _load(path.name, read_yaml(path), overrides)
 
 
 def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
@@ -41,7 +41,7 @@ def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
             raise UserError(f"`{override}` is not of the form key=value")
     try:
         given = OmegaConf.from_dotlist(list(overrides))
-        merged: Any = OmegaConf.merge({"out": f"runs/{name}"}, recipe, given)
+        merged: Any = OmegaConf.merge({"out": f"runs/{Path(name).stem}"}, recipe, given)
         if isinstance(merged.out, int):
             merged.out = str(merged.out)
         if not merged.out or not isinstance(merged.out, str):

@@ -191,3 +191,11 @@ def test_the_next_job_removes_a_dead_job_s_containers_and_no_others(daemon):
     docker_backend.reap(daemon.api)
     assert {container["Id"] for container in daemon.containers()} == set(made[1:])
     [*map(daemon.api.remove_container, made[1:])]
+
+
+async def test_a_full_disk_is_an_error_and_no_failure(daemon, qwen, tmp_path):
+    """Every write to /dev/full fails as on a full disk, and the harness's probe is sent there."""
+    write = "echo 1 > /dev/full"
+    replies = [bash(write), bash(f"ln -s /dev/full /.probe; {write}")]
+    episode, _ = await play(tmp_path, qwen, replies, IMAGE_TASK)
+    assert (episode.steps, episode.failures) == (1, ["the sandbox's disk is full"])

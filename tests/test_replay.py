@@ -36,7 +36,7 @@ def openhands_call(name, arguments):
         case "execute_bash", command:
             return bash(command)
         case "str_replace_editor", "view":
-            first, last = given.get("view_range") or (1, 2000)
+            first, last = json.loads(given.get("view_range", "[1, 2000]"))
             return bash(f"sed -n {first},{last}p {shlex.quote(given['path'])}")
         case "str_replace_editor", "create":
             return ToolCall("edit", {"path": given["path"], "old": "", "new": given["file_text"]})

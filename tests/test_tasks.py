@@ -5,7 +5,8 @@ import shlex
 import shutil
 
 import pytest
-from support import TASK, grade, read_lines, shared, task_row, write_rows
+from images import CALC_FIX
+from support import TASK, grade, lines_of, read_lines, shared, task_row, write_rows
 
 from autocompact.cli import main
 from autocompact.config import TasksConfig
@@ -122,12 +123,36 @@ def test_each_set_loads_by_its_name_or_its_hub_id(hub):
         load_tasks(TasksConfig("nobody/nothing"))
 
 
+@pytest.mark.parametrize("source", ["swe_bench_verified", "SWE-bench/SWE-bench_Verified"])
+def test_training_on_verified_is_refused(hub, tmp_path, capsys, source):
+    words = ["run", "grpo_swegym", "cluster.device=cpu", f"out={tmp_path}/run"]
+    assert main([*words, f"tasks={{source: {source}, limit: 1}}"]) == 2
+    assert "swe_bench_verified: astropy__astropy-12907." in capsys.readouterr().err
+
+
 def test_training_on_evaluation_tasks_is_refused_by_name(tmp_path, capsys):
     words = ["run", "collect", "policy.model=practice_base", "judge.rules=a:B", f"out={tmp_path}/r"]
     words += [f"tasks.source={shared('tasks/local.jsonl')}", f"tasks.held_out=[{shared(VERIFIED)}]"]
     assert main(words) == 2
     said = capsys.readouterr().err
     assert "shares 32 tasks" in said and "pallets__flask-5014" in said and "moto" not in said
+
+
+def test_a_dry_run_lists_images_and_commands(capsys):
+    name = "django__django-11490"
+    lines = lines_of(capsys, "prepare", shared(VERIFIED), "--dry-run", f"tasks.ids=[{name}]")
+    assert lines[name]["image"] == "swebench/sweb.eval.x86_64.django_1776_django-11490:latest"
+    assert lines[name]["test_command"].endswith("--parallel 1 queries.test_qs_combinators")
+    assert "export LC_ALL=en_US.UTF-8" in load(VERIFIED, ids=[name])[0].repository.exports
+
+
+def test_predictions_may_be_one_object_by_id(tmp_path, capsys):
+    tasks = write_rows(tmp_path / "tasks.jsonl", task_row())
+    by_id = {"calc": {"instance_id": "calc", "model_patch": CALC_FIX}}
+    for indent in (None, 2):
+        (tmp_path / "preds.json").write_text(json.dumps(by_id, indent=indent))
+        lines = lines_of(capsys, "grade", tasks, tmp_path / "preds.json")
+        assert lines["calc"]["outcome"] == "resolved"
 
 
 def test_filters():
@@ -154,6 +179,7 @@ async def test_practice_tasks_are_solvable_and_evaluation_s_are_unseen():
     ("name", "text"),
     [
         ("tasks.jsonl", json.dumps(task_row())),
+        ("tasks.jsonl", json.dumps(task_row()).replace("test_patch", "Test_Patch")),
         ("TASKS.JSON", json.dumps([task_row()], indent=1)),
         ("tasks.json", json.dumps(task_row(), indent=1)),
         ("tasks.YML", f"tasks:\n- {json.dumps(task_row())}"),

@@ -143,6 +143,7 @@ class Agent:
         began, results, names = time.monotonic(), [], set()
         for call in reply.calls:
             text = "Not run." if "submit" in names else await self._execute(call, workspace)
+            await workspace.check_disk(text)
             results.append(self._result(call, text))
             names.add(call.name)
         seconds = time.monotonic() - began

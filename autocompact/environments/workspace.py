@@ -10,7 +10,8 @@ from autocompact.tasks.patches import split_patch
 
 SECONDS = 600
 PATCH_BYTES = 32 << 20
-_SMALL_PATCH_BYTES = 1 << 20
+_SMALL_PATCH_BYTES = 256 << 10
+_DISK_FULL = "No space left"
 _CACHES = (
     ".git __pycache__ *.pyc *.egg-info .eggs .pytest_cache .hypothesis .mypy_cache .ruff_cache "
     ".tox .nox .coverage node_modules"
@@ -90,10 +91,12 @@ class Workspace:
             await self.check_disk()
         return result
 
-    async def check_disk(self) -> None:
+    async def check_disk(self, output: str = _DISK_FULL) -> None:
         """A full disk fails commands through no fault of the agent's."""
+        if _DISK_FULL not in output:
+            return
         probe = await self.sandbox.run("printf %4194304s '' >/.probe; rm /.probe", SECONDS, 4096)
-        if "No space left" in probe.text:
+        if _DISK_FULL in probe.text:
             raise InfrastructureError("the sandbox's disk is full")
 
     async def write(self, files: Mapping[str, bytes], then: str = "") -> None:

@@ -1,7 +1,7 @@
 """Patches in SWE-bench's predictions format."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -40,7 +40,7 @@ def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) ->
     if source in ("gold", "empty"):
         return {task.id: task.gold_patch if source == "gold" else "" for task in tasks}
     known, patches = {task.id for task in tasks}, {}
-    for place, row in read_rows(Path(source)):
+    for place, row in _rows(Path(source)):
         try:
             prediction = msgspec.convert(row, Prediction)
         except msgspec.ValidationError as error:
@@ -54,3 +54,12 @@ def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) ->
     if not patches:
         raise UserError(f"{source} holds no predictions for these tasks")
     return patches
+
+
+def _rows(path: Path) -> Iterator[tuple[str, object]]:
+    """The harness also takes one JSON object with a prediction under each task's id."""
+    for place, row in read_rows(path):
+        if isinstance(row, dict) and all(isinstance(value, dict) for value in row.values()):
+            yield from ((f"{place}, {name}", value) for name, value in row.items())
+        else:
+            yield place, row

@@ -145,8 +145,8 @@ class Grader:
             return None
         record = (await sandbox.run(f"cat {RECORD}", SECONDS, _LOG_BYTES)).text
         verdict = judge_run(task, log, record)
-        if not verdict.strict and "No space left" in log:
-            await workspace.check_disk()
+        if not verdict.strict:
+            await workspace.check_disk(log)
         return _Run(verdict, log)
 
 

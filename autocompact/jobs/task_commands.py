@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from autocompact.config import Config
-from autocompact.environments.sandboxes import Sandboxes
+from autocompact.environments.sandboxes import Sandboxes, image_of
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.evaluate.predictions import read_predictions
 from autocompact.files import write_atomically
@@ -22,6 +22,13 @@ from autocompact.tasks.load import load_tasks
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+
+def list_tasks(config: Config) -> None:
+    for task in load_tasks(config.tasks):
+        image = image_of(task.repository)
+        line = {"instance_id": task.id, "image": image and image.name}
+        _print(line | {"test_command": task.test_command, "log_parser": task.log_parser})
 
 
 def run_prepare(config: Config) -> None:

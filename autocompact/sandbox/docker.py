@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import docker
 from docker.errors import DockerException, NotFound
 from docker.types import Mount
+from urllib3.exceptions import HTTPError
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
@@ -35,7 +36,7 @@ _LIMITS = "echo 1000 >/proc/self/oom_score_adj"
 def daemon_errors() -> Iterator[None]:
     try:
         yield
-    except (DockerException, OSError) as error:
+    except (DockerException, OSError, HTTPError) as error:
         raise InfrastructureError(f"the Docker daemon failed: {error}") from error
 
 

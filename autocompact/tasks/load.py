@@ -76,10 +76,10 @@ def _read(source: Source, split: str | None, excluded: set[str]) -> Iterator[Tas
 
 def _check_keys(row: Iterable[str]) -> None:
     """Rows that a person typed may have no columns of their own, as these are likely slips."""
-    for key in set(row) - OWN_KEYS:
-        known = {name.lower(): name for name in OWN_KEYS}
-        close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
-        raise ValueError(f"unknown key `{key}`: did you mean `{known[close[0]]}`?")
+    for key in row:
+        if key.lower() not in OWN_KEYS:
+            [close] = difflib.get_close_matches(key.lower(), OWN_KEYS, n=1, cutoff=0)
+            raise ValueError(f"unknown key `{key}`: did you mean `{OWN_KEYS[close]}`?")
 
 
 def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:

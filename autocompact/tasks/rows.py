@@ -19,7 +19,7 @@ from autocompact.tasks.official import END, PARSERS, START, constants
 from autocompact.tasks.patches import split_patch
 from autocompact.tasks.task import Checkout, Image, InlineFiles, SourceRelease, Task
 
-ImageName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
+ImageName = Annotated[str, Meta(pattern=r"^(?!.*(//|-/))[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
 Text = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*\Z")]
 Fields = dict[str, Any]  # Those of a Task that depend on the schema.
 
@@ -82,13 +82,16 @@ class _Own(Struct):
     reinstall: str = ""
 
 
-OWN_KEYS = {*_Row.__struct_fields__, *_Own.__struct_fields__}
+OWN_KEYS = {key.lower(): key for key in (*_Row.__struct_fields__, *_Own.__struct_fields__)}
 
 
 def task_from_row(columns: Any, folder: Path) -> Task:
     """Raises a ValueError that names the field. Relative paths in the row start at `folder`."""
     if isinstance(columns, dict):  # In a table, a row has the other rows' columns as nulls.
-        columns = {key: value for key, value in columns.items() if value is not None}
+        given = [(key, value) for key, value in columns.items() if value is not None]
+        columns = {OWN_KEYS.get(key.lower(), key): value for key, value in given}
+        if len(columns) < len(given):
+            raise ValueError("two of its keys differ only in letter case")
         if "F2P" in columns:
             raise ValueError("`F2P` marks a row of SWE-PolyBench, which is not supported yet")
     row = msgspec.convert(columns, _Row)
@@ -156,8 +159,11 @@ def _verified(row: _Row, columns: Fields) -> Fields:
     pattern = rf"^[^\n]*{START}'?\n(.+?)\n[^\n]*{END}"
     if not (command := re.search(pattern, given.eval_script, re.MULTILINE | re.DOTALL)):
         raise ValueError("`eval_script` does not mark where its test command starts and ends")
+    # The agent needs the script's locale too: without it, older Djangos cannot run their tests.
+    opening = given.eval_script[: command.start()].partition("\ngit apply")[0]
+    exports = re.findall(r"^(?:export .*|.*\blocale-gen)$", opening, re.MULTILINE)
     return {
-        "repository": Image(_tagged(given.image)),
+        "repository": Image(_tagged(given.image), exports),
         "test_command": command[1],
         "log_parser": given.log_parser,
         "eval_script": given.eval_script,
