@@ -19,7 +19,6 @@ from typing import Any
 from unittest.mock import patch
 
 import docker
-from docker.models.containers import Container
 
 from autocompact.agent.tools import bash
 from autocompact.config import Config
@@ -35,6 +34,7 @@ COMMANDS = {
     "command": ["echo hello", "ls", "cat calc.py", "grep -rn add tests", "git log --oneline"],
     "command_large_output": ["seq 30000"],
 }
+_CLEAN_UP = "swebench.harness.run_evaluation.cleanup_container"
 ROUNDS = {"command": 40, "command_large_output": 40, "start": 10, "grade": 5}
 
 
@@ -101,7 +101,7 @@ async def _measure() -> list[dict[str, Any]]:
         spec = make_test_spec(row | {"repo": "", "version": ""})
         prediction = {"instance_id": task.id, "model_patch": task.gold_patch}
         # Otherwise it idles for 15 seconds, as its container ignores the request to stop.
-        with patch.object(Container, "stop", lambda container, **_: container.kill()):
+        with patch(_CLEAN_UP, lambda _, container, __: container.remove(force=True)):
             _, report = run_instance(spec, prediction, client, str(time.time_ns()))
         return report[task.id]["resolved"]
 
