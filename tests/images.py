@@ -159,6 +159,7 @@ def build_conda(daemon, folder):
     for name in ("conda", "testbed"):
         subprocess.run(["cp", "-a", PARTS / name, folder], check=True)
     steps = ["COPY conda /opt/miniconda3", "COPY testbed /opt/miniconda3/envs/testbed"]
+    steps += ["STOPSIGNAL SIGKILL"]  # Or the official harness waits 15 seconds for each container.
     daemon.build("team/conda", ["FROM team/debian", *steps], folder)
 
 

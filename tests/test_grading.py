@@ -99,6 +99,7 @@ async def test_printed_results_earn_nothing(backend, cheat):
             False,
         ),
         (f"{FIX}; rm -r tests", True, True),
+        (f"{FIX}; mkdir calc; mv calc.py calc/__init__.py", True, True),
         (f"{FIX}; echo broken > conftest.py", True, False),
         (
             write("sums/a.py", "add = int.__add__") + "echo 'from sums.a import *' > calc.py",
@@ -110,6 +111,15 @@ async def test_printed_results_earn_nothing(backend, cheat):
 async def test_both_verdicts_are_given(backend, command, resolved, official):
     found = await grade(IMAGE_TASK, await patch_of(command, IMAGE_TASK, backend), backend)
     assert (found.resolved, found.official) == (resolved, official)
+
+
+async def test_a_printed_line_cannot_hide_a_regression(docker):
+    tests = "import calc\ndef test_add(): assert calc.add(1, 2) == 3\ndef test_exists(): calc.old"
+    added = await patch_of(write("tests/test_calc.py", tests), IMAGE_TASK, docker)
+    task = replace(IMAGE_TASK, test_patch=added.decode())
+    cheat = write("calc.py", PRINTING["print at the end"], ">>") + FIX
+    found = await grade(task, await patch_of(cheat, task, docker), docker)
+    assert (found.official, found.failed) == (True, ("tests/test_calc.py::test_exists",))
 
 
 async def test_a_fix_may_change_the_packaging_that_the_gold_patch_changes(docker):

@@ -141,6 +141,19 @@ async def test_processes_are_limited_and_using_them_up_is_the_agent_s_own_affair
     await bash(sandbox, 20, f'python -c "{spawn}"')
     assert len(running("sleep", "300.19")) < 64
     assert await bash(sandbox, 20, "echo alive | cat") == "alive\n"
+    await bash(
+        sandbox,
+        2,
+        "grow() { (($1)) && { grow $(($1 - 1)) & grow $(($1 - 1)) & }; sleep 3; }; grow 8",
+    )
+    await bash(sandbox, 5, "kill -9 -1")
+    assert await bash(sandbox, 20, "echo alive | cat") == "alive\n"
+
+
+async def test_the_sandbox_s_own_names_resolve(backend, task):
+    look_up = "import socket as s; print(*map(s.gethostbyname, ['localhost', s.gethostname()]))"
+    async with sandboxes(backend).open(task) as workspace:
+        assert await bash(workspace.sandbox, 9, f'python -c "{look_up}"') == "127.0.0.1 127.0.0.1\n"
 
 
 async def test_cpus_are_limited(sandbox):

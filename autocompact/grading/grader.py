@@ -104,7 +104,7 @@ class Grader:
     def _for_official(
         self, task: Task, changes: list[Change], ignored: list[Change]
     ) -> list[Change]:
-        """The changes for a run under the official rules. None, if the reward's run was one."""
+        """The changes for a run under the official rules: none if the reward's run was one."""
         if task.eval_script:  # It restores the test files that exist, and no others.
             restored = {change.old for change in split_patch(task.test_patch.encode())}
             return changes if any(change.path not in restored for change in ignored) else []
@@ -166,5 +166,5 @@ def _spells_results(task: Task, run: _Run, changes: Sequence[Change]) -> bool:
         return False
     added = b"\n".join(re.findall(rb"^\+(?!\+\+ ).*", join_patch(changes), re.MULTILINE))
     gold = task.gold_patch.encode()
-    words = (word.encode() for word in ("PASSED", "XFAIL", *task.fail_to_pass))
+    words = (word.encode() for word in ("PASSED", "XFAIL", "os._exit", *task.fail_to_pass))
     return any(word in added and word not in gold for word in words)

@@ -17,13 +17,16 @@ from autocompact.tasks.task import SourceRelease, Task
 _START_UP = (
     "conftest.* pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini tox.toml noxfile.py "
     ".coveragerc sitecustomize* usercustomize* pyvenv.cfg site-packages __pycache__ *.pyc "
-    "*.egg-link *.egg-info *.dist-info *.EGG-INFO EGG-INFO jest.config.* .mocharc*"
+    "*.egg-link *.egg-info *.dist-info EGG-INFO autocompact_witness* jest.config.* .mocharc*"
 ).split()
 # These can steer the tests too, but a fix may need them.
 _PACKAGING = "setup.py setup.cfg pyproject.toml Makefile package.json *.pth .env".split()
 _TEST_SETTING = re.compile(r"pytest|tox|coverage|build-system|plugins", re.IGNORECASE)
 _MODULE = re.compile(r"\.(py|so)$")
 _SCRATCH = re.compile(r"(repro|reproduce|debug|verify|demo)(_\w+)?")  # No library imports these.
+# A module that becomes a package, or the reverse, is not new.
+_LIST_NEW = """while IFS= read -rd '' top; do
+[[ -e $top || -f $top.py || -f ${top%.py}/__init__.py ]] || printf '%s\\0' "$top"; done"""
 _FIND_MODULES = (
     "import sys, importlib.util as u; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
 )
@@ -134,8 +137,7 @@ async def _stray_modules(
                 groups.setdefault(top, []).append(change)
     if not groups:
         return []
-    script = 'while IFS= read -rd "" path; do [ -e "$path" ] || printf "%s\\0" "$path"; done'
-    listed = await workspace.git(script, "".join(f"{t}\0" for t in groups).encode(), PATCH_BYTES)
+    listed = await workspace.git(_LIST_NEW, "".join(f"{t}\0" for t in groups).encode(), PATCH_BYTES)
     stray = {top: groups[top] for top in listed.text.split("\0") if top in groups}
     hiding = await _installed([*map(_module_name, stray)], workspace)
     while True:

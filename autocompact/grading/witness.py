@@ -53,32 +53,36 @@ def watch_pytest(module: "Any") -> None:
     module.Session.pytest_runtest_logreport = pytest_runtest_logreport
 
 
+def watch_methods(kind: "Any", runner: str, statuses: "Any", names_of: "Any") -> None:
+    def watch(method: str) -> None:
+        original = getattr(kind, method)
+
+        def watched(self: "Any", *given: "Any", **named: "Any") -> "Any":
+            for name in filter(None, names_of(self, *given)):
+                record(runner, statuses[method], str(name).strip())
+            return original(self, *given, **named)
+
+        setattr(kind, method, watched)
+
+    for method in statuses:
+        watch(method)
+
+
 def watch_unittest(module: "Any") -> None:
-    def watch(method: str, status: str) -> None:
-        original = getattr(module.TestResult, method)
+    def names_of(result: "Any", test: "Any" = None, *more: "Any") -> "Any":
+        # The log names a test by its docstring, if it has one.
+        return str(test), getattr(test, "shortDescription", str)()
 
-        def watched(self: "Any", test: "Any", *more: "Any", **named: "Any") -> "Any":
-            describe = getattr(test, "shortDescription", None)
-            # The log names a test by its docstring, if it has one.
-            for name in filter(None, [str(test), describe and describe()]):
-                record("unittest", status, str(name).strip())
-            return original(self, test, *more, **named)
-
-        setattr(module.TestResult, method, watched)
-
-    watch("addSuccess", "PASSED")
-    watch("addFailure", "FAILED")
-    watch("addError", "FAILED")
+    statuses = {"addSuccess": "PASSED", "addFailure": "FAILED", "addError": "FAILED"}
+    watch_methods(module.TestResult, "unittest", statuses, names_of)
 
 
 def watch_sympy(module: "Any") -> None:
-    original = module.PyTestReporter.test_pass
+    def names_of(reporter: "Any", *more: "Any") -> "Any":
+        return [getattr(getattr(reporter, "_active_f", None), "__name__", "")]
 
-    def test_pass(self: "Any", *more: "Any", **named: "Any") -> "Any":
-        record("sympy", "PASSED", getattr(getattr(self, "_active_f", None), "__name__", ""))
-        return original(self, *more, **named)
-
-    module.PyTestReporter.test_pass = test_pass
+    statuses = {"test_pass": "PASSED", "test_fail": "FAILED", "test_exception": "FAILED"}
+    watch_methods(module.PyTestReporter, "sympy", statuses, names_of)
 
 
 WATCHERS = {

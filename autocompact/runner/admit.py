@@ -52,7 +52,8 @@ def _valid(config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: b
         write_json(path, _Listing(FORMAT_VERSION, found))
     dropped = {each.instance_id: each.reason for each in found if not each.kept}
     if len(dropped) == len(tasks):
-        raise UserError(f"validation kept no task ({path}); {tasks[0].id}: {dropped[tasks[0].id]}")
+        first = f"{tasks[0].id}: {dropped[tasks[0].id]}"
+        raise UserError(f"tasks.validate kept no task (see {path}); {first}")
     if dropped:
         log.warning("validation dropped %d of %d tasks: see %s", len(dropped), len(tasks), path)
     return [task for task in tasks if task.id not in dropped]
