@@ -73,7 +73,7 @@ class AttachedShell:
             with suppress(ConnectionError):
                 piece = await self._channel.receive()
             if not piece or len(answer) > 2 * _SPOOL_BYTES:
-                last_words = answer[-400:].decode(errors="replace")
+                last_words = answer[-400:].decode(errors="replace") or "it was killed"
                 raise InfrastructureError(f"the sandbox ended: {last_words}")
             answer += piece
         return bytes(answer[:end])
