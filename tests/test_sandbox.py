@@ -189,6 +189,17 @@ def test_any_bytes_pass_unchanged_or_lose_only_their_middle(data):
     assert result.output == (data[:11] + data[-10:] if result.cut else data)
 
 
+@pytest.mark.slow
+async def test_no_exit_code_is_lost_under_load():
+    """bash's own `wait` loses about one in 7,000."""
+
+    async def many():
+        async with sandboxes().open(TASK) as workspace:
+            return {(await workspace.sandbox.run("exit 3", 5, 9)).exit_code for _ in range(5000)}
+
+    assert await asyncio.gather(*(many() for _ in range(8))) == [{3}] * 8
+
+
 async def test_a_sandbox_that_cannot_start_is_an_infrastructure_error(tmp_path):
     with pytest.raises(InfrastructureError, match="absent"):
         async with open_bubblewrap(Environment(f"{tmp_path}/absent"), SandboxConfig()) as sandbox:

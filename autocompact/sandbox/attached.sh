@@ -70,7 +70,7 @@ print_ends() {
 
 run() {
   local output=/.spool/$1 input_bytes=$2 seconds=$3 wait=$4 half=$5 command=$6
-  local input=/dev/null timed_out=0 file earlier pipe
+  local input=/dev/null timed_out=0 status="" file earlier pipe
   # Background jobs go on writing to the files of earlier commands, and could fill the spool.
   for file in /.spool/*; do
     [[ -f $file && -s $file ]] && echo -n >"$file"
@@ -82,7 +82,8 @@ run() {
   fi
   printf -v earlier ' %s ' /proc/[0-9]*
   # The command writes to a file of its own, so a background child can neither stall it nor join
-  # the next one. Only the subshell holds the pipe, whose end therefore marks the command's.
+  # the next one. Only the subshell holds the pipe, and sends the status through it, since `wait`
+  # now and then loses that of a quick subshell. A read that times out can lose a leading newline.
   exec {pipe}< <(
     LC_ALL=$locale
     [ -n "$LC_ALL" ] || unset LC_ALL
@@ -90,9 +91,8 @@ run() {
     eval "$enter"
     set -m
     /bin/bash --norc -c "$command" <"$input" >"$output" 2>&1
-    exit
+    printf '\n\n%s.' $?
   )
-  local child=$!
   while read -rt "$wait" -u "$pipe"; [ $? -gt 128 ]; do
     read -rt 0 && leave # The harness is gone.
     wait=1
@@ -102,11 +102,10 @@ run() {
       break
     fi
   done
+  ((timed_out)) || read -rd . -u "$pipe" status
   exec {pipe}<&-
-  wait "$child"
-  local status=$((timed_out ? 137 : $?))
   print_ends "$half" "$output"
-  printf '\n%s %s %s' "$status" "$timed_out" "$marker"
+  printf '\n%s %s %s' "${status:-137}" "$timed_out" "$marker"
 }
 
 while read -r first marker arguments; do
