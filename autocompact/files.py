@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
@@ -14,6 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from autocompact.errors import UserError
+
+Record = TypeVar("Record")
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds recipes/, configs/, judge/ and envs/ inside the package; a checkout, beside it.
@@ -97,6 +99,14 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def read_json(path: Path, kind: type[Record]) -> Record:
+    """A file that `write_json` made."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def write_json(path: Path, value: object) -> None:

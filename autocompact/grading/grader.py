@@ -22,7 +22,7 @@ from autocompact.grading.witness import RECORD
 from autocompact.hashing import digest
 from autocompact.sandbox.base import REPOSITORY
 from autocompact.tasks.official import END, START, as_run, grading
-from autocompact.tasks.patches import Change, join_patch, paths_of, split_patch
+from autocompact.tasks.patches import Change, join_patch, paths_of, split_patch, without
 from autocompact.tasks.task import Task
 
 _LOG_BYTES = 64 << 20
@@ -79,7 +79,7 @@ class Grader:
             if not (refused := bool(restated and (restated.exit_code or restated.cut))):
                 changes = split_patch(restated.output) if restated else []
                 ignored = await protected_changes(task, changes, workspace)
-                kept = [change for change in changes if change not in ignored]
+                kept = without(changes, ignored)
                 run = await self._run(task, kept, workspace)
         if refused:
             if loose and (fitted := await self._fit(task, patch)):

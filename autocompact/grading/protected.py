@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from autocompact.environments.workspace import BASE, PATCH_BYTES, SECONDS, Workspace
-from autocompact.tasks.patches import Change, folder_of_tests, is_named_as_test, paths_of
+from autocompact.tasks.patches import Change, folder_of_tests, is_named_as_test, paths_of, without
 from autocompact.tasks.task import SourceRelease, Task
 
 # The interpreter or the test runner loads these, as files or as folders.
@@ -42,7 +42,7 @@ async def protected_changes(
         for change in changes
         if is_protected(change.path) or await _changes_test_settings(change.path, workspace)
     ]
-    rest = [change for change in changes if change not in found]
+    rest = without(changes, found)
     return found + await _stray_modules(task, rest, paths_of(task.gold_patch), workspace)
 
 
@@ -142,9 +142,7 @@ async def _stray_modules(
     hiding = await _installed([*map(_module_name, stray)], workspace)
     while True:
         left_out = [change for group in stray.values() for change in group]
-        kept = (
-            change.text.decode(errors="replace") for change in changes if change not in left_out
-        )
+        kept = (change.text.decode(errors="replace") for change in without(changes, left_out))
         imports = re.findall(r"^\+.*\bimport.*", "\n".join([task.test_patch, *kept]), re.MULTILINE)
         wanted = set(re.findall(r"\w+", " ".join(imports))) - hiding
         if not (needed := [top for top in stray if _module_name(top) in wanted]):

@@ -15,7 +15,7 @@ from autocompact.errors import InfrastructureError, UserError
 from autocompact.evaluate.predictions import read_predictions
 from autocompact.files import write_atomically
 from autocompact.grading.grader import Grader
-from autocompact.runner.prepare import prepare_all
+from autocompact.runner.prepare import available, prepare_all
 from autocompact.runner.runner import for_each, retried
 from autocompact.runner.validate import Validity, validate_all
 from autocompact.tasks.load import load_tasks
@@ -65,13 +65,8 @@ def run_validate(config: Config, output: Path | None) -> None:
 def run_grade(config: Config, predictions: str) -> None:
     patches = read_predictions(predictions, tasks := load_tasks(config.tasks), config.tasks)
     tasks = [task for task in tasks if task.id in patches]
-    sandboxes, unavailable = _sandboxes(config, tasks), set()
-    for prepared in prepare_all(sandboxes, tasks, config.images.parallel):
-        if prepared.error:
-            unavailable.add(prepared.instance_id)
-            _print(
-                {"instance_id": prepared.instance_id, "outcome": "error", "cause": prepared.error}
-            )
+    sandboxes = _sandboxes(config, tasks)
+    ready = available(sandboxes, tasks, config.images.parallel, _print_error)
     grader = Grader(config, sandboxes)
 
     async def grade(task: Task) -> None:
@@ -87,10 +82,10 @@ def run_grade(config: Config, predictions: str) -> None:
             if not found.resolved and not found.failed:
                 result["cause"] = found.output[-300:]
         except InfrastructureError as error:
-            result = {"outcome": "error", "cause": str(error)}
-        _print({"instance_id": task.id, **result})
+            _print_error(task.id, str(error))
+        else:
+            _print({"instance_id": task.id, **result})
 
-    ready = [task for task in tasks if task.id not in unavailable]
     asyncio.run(for_each(ready, grade, config.concurrency))
 
 
@@ -98,6 +93,10 @@ def _sandboxes(config: Config, tasks: Sequence[Task]) -> Sandboxes:
     sandboxes = Sandboxes(config)
     sandboxes.check(tasks)
     return sandboxes
+
+
+def _print_error(name: str, cause: str) -> None:
+    _print({"instance_id": name, "outcome": "error", "cause": cause})
 
 
 def _print(line: object) -> None:

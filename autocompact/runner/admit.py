@@ -11,7 +11,7 @@ from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
-from autocompact.files import write_json
+from autocompact.files import read_json, write_json
 from autocompact.runner.folder import journal_paths
 from autocompact.runner.prepare import Prepared, prepare_all
 from autocompact.runner.validate import Validity, validate_all
@@ -46,7 +46,7 @@ def admit(config: Config, tasks: Sequence[Task]) -> list[Task]:
 def _valid(config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: bool) -> list[Task]:
     path, found = Path(config.out, "validation.json"), list[Validity]()
     if begun and path.exists():
-        found = _read(path, _Listing[Validity]).tasks
+        found = read_json(path, _Listing[Validity]).tasks
     else:
         validate_all(config, sandboxes, tasks, found.append)
         write_json(path, _Listing(FORMAT_VERSION, found))
@@ -67,16 +67,9 @@ def _record_environments(
     if failed := [each for each in found if each.error]:
         names = ", ".join(each.instance_id for each in failed)
         raise UserError(f"no environment for {names} (see tasks.exclude): {failed[0].error}")
-    stored = _read(path, _Listing[Prepared]).tasks if begun and path.exists() else []
+    stored = read_json(path, _Listing[Prepared]).tasks if begun and path.exists() else []
     digests = {each.instance_id: each.digest for each in found}
     if changed := [each.instance_id for each in stored if digests[each.instance_id] != each.digest]:
         cause = f"the environment of {', '.join(changed)} has changed"
         raise UserError(f"{config.out} cannot be resumed ({cause}): choose a new `out`")
     write_json(path, _Listing(FORMAT_VERSION, found))
-
-
-def _read(path: Path, kind: type[_Listing[Line]]) -> _Listing[Line]:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except msgspec.DecodeError as error:
-        raise UserError(f"{path} is damaged: {error}") from error

@@ -11,7 +11,7 @@ import msgspec
 
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.errors import UserError
-from autocompact.files import write_json
+from autocompact.files import read_json, write_json
 from autocompact.journal import read_episode
 
 _WRITTEN = ("episodes", "checkpoints", "model", "summary.json", "report.html", "preds.jsonl")
@@ -43,10 +43,7 @@ def read_manifest(run: Path) -> Manifest:
     path = run / "manifest.json"
     if not path.is_file():
         raise UserError(f"{run} is not a run folder: it has no manifest.json")
-    try:
-        manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
-    except msgspec.DecodeError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+    manifest = read_json(path, Manifest)
     if manifest.format != FORMAT_VERSION:
         raise UserError(f"{path} has format {manifest.format}: upgrade autocompact to read it")
     return manifest

@@ -1,6 +1,6 @@
 """Pulls or builds the environments of many tasks, ahead of their episodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 
 from msgspec import Struct
@@ -42,3 +42,15 @@ def prepare_all(sandboxes: Sandboxes, tasks: Sequence[Task], parallel: int) -> I
             yield prepared
             if failures >= _FAILURES_IN_A_ROW:
                 raise UserError(f"{failures} environments in a row failed: {prepared.error}")
+
+
+def available(
+    sandboxes: Sandboxes, tasks: Sequence[Task], parallel: int, report: Callable[[str, str], None]
+) -> list[Task]:
+    """The tasks whose environment can be had. `report` gets the id and the cause of each other."""
+    failed = set()
+    for prepared in prepare_all(sandboxes, tasks, parallel):
+        if prepared.error:
+            failed.add(prepared.instance_id)
+            report(prepared.instance_id, prepared.error)
+    return [task for task in tasks if task.id not in failed]

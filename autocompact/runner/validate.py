@@ -17,7 +17,7 @@ from autocompact.errors import BrokenTask, InfrastructureError, UserError
 from autocompact.grading.grader import Grader
 from autocompact.grading.verdict import holds, parse
 from autocompact.hashing import digest
-from autocompact.runner.prepare import prepare_all
+from autocompact.runner.prepare import available
 from autocompact.runner.runner import for_each, retried
 from autocompact.tasks.task import Task
 
@@ -32,12 +32,12 @@ def validate_all(
     config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], report: Callable[[Validity], None]
 ) -> None:
     """A task that was kept is remembered on this machine. One that was dropped is tried anew."""
-    grader, unavailable = Grader(config, sandboxes), set()
-    for prepared in prepare_all(sandboxes, tasks, config.images.parallel):
-        if prepared.error:
-            unavailable.add(prepared.instance_id)
-            report(Validity(prepared.instance_id, False, prepared.error))
-    ready = [task for task in tasks if task.id not in unavailable]
+
+    def drop(name: str, cause: str) -> None:
+        report(Validity(name, False, cause))
+
+    ready = available(sandboxes, tasks, config.images.parallel, drop)
+    grader = Grader(config, sandboxes)
 
     async def validate(task: Task) -> None:
         key = digest(await grader.key(task), config.tasks.validation_repeats)

@@ -7,7 +7,13 @@ from filelock import FileLock
 
 from autocompact.cache import built, run_on_host
 from autocompact.errors import Unavailable
-from autocompact.tasks.patches import folder_of_tests, is_named_as_test, join_patch, split_patch
+from autocompact.tasks.patches import (
+    folder_of_tests,
+    is_named_as_test,
+    join_patch,
+    split_patch,
+    without,
+)
 from autocompact.tasks.task import Checkout
 
 
@@ -52,7 +58,7 @@ def fix_and_tests(source: str, base: str, fix: str) -> tuple[str, str]:
     diff = git(_local(source), "diff-tree", "--patch", "--binary", "--no-renames", base, fix)
     changes = split_patch(diff)
     tests = [each for each in changes if folder_of_tests(each.path) or is_named_as_test(each.path)]
-    code = [each for each in changes if each not in tests]
+    code = without(changes, tests)
     return join_patch(code).decode(), join_patch(tests).decode()
 
 

@@ -42,6 +42,11 @@ def join_patch(changes: Iterable[Change]) -> bytes:
     return b"".join(change.text for change in changes)
 
 
+def without(changes: Iterable[Change], others: Iterable[Change]) -> list[Change]:
+    left_out = set(others)
+    return [change for change in changes if change not in left_out]
+
+
 def paths_of(patch: str) -> set[str]:
     changes = split_patch(patch.encode())
     return {path for change in changes for path in (change.old, change.new) if path}
