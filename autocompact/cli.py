@@ -28,11 +28,16 @@ def run(arguments: argparse.Namespace) -> None:
     check_recipe(jobs)
     if arguments.dry_run:
         print("---\n".join(msgspec.yaml.encode(job.config).decode() for job in jobs), end="")
+        for job in jobs:
+            if job.config.job == "collect" and job.config.judge.kind == "model":
+                from autocompact.collect.estimate import estimate
+
+                print("\n".join(f"# {line}" for line in estimate(job.config)))
         return
     check_installed(jobs)
 
     from autocompact.jobs.run import run_recipe
-    from autocompact.report.results import arms_table
+    from autocompact.report.results import arms_table, headlines
     from autocompact.report.terminal import table
 
     # Under `ray job submit` this may be the head node's copy, not the one that the user edited.
@@ -40,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     results = run_recipe(jobs, source)
     if results.arms:
         print(table(arms_table(results)))
+    for line in headlines(results):
+        print(line)
     print(f"Report: {jobs[-1].config.out}/report.html")
 
 
@@ -98,7 +105,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("run", help="run a recipe, or resume it")
     command.add_argument("recipe", help="a YAML file, or a bundled name such as quickstart")
     command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-    command.add_argument("--dry-run", action="store_true", help="check and print the settings")
+    command.add_argument(
+        "--dry-run", action="store_true", help="print the settings and a cost estimate"
+    )
     command.set_defaults(handler=run)
 
     for handler, purpose in (

@@ -26,7 +26,8 @@ class TasksConfig(Section):
     start: Whole = 0  # Keep the slice from this position, counted from 0,
     stop: Count | None = None  # up to this one, which is left out.
     sample: Count | None = None  # Keep so many, drawn at random.
-    sample_seed: int = 0
+    shuffle: bool = False  # Put them in a random order.
+    sample_seed: int = 0  # For both.
     limit: Count | None = None  # Keep only the first so many.
     held_out: list[str] = []  # Sources with which a training set may share no task.
     allow_overlap: bool = False  # Train on evaluation tasks, to test the machinery.
@@ -37,7 +38,8 @@ class TasksConfig(Section):
 class PolicyConfig(Section):
     backend: Literal["local", "vllm", "chat"] = "local"
     model: str = ""  # A folder, a hub id, a name in configs/models/, or a server's model name.
-    url: str | None = None  # The server's address, ending in /v1.
+    url: str | None = None  # The server's address, ending in /v1. Unset: the job starts vLLM.
+    server_args: list[str] = []  # Further arguments for the `vllm serve` that the job starts.
     tokenizer: str | None = None  # Where to find the tokenizer, if not with the model.
     template: str | None = None  # A chat template to use in place of the model's own.
     api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
@@ -46,6 +48,11 @@ class PolicyConfig(Section):
     timeout: Positive = 1800  # Seconds without a reply after which a call is an error.
     batch_size: Count = 64  # Replies that the local backend samples together.
     cache_tokens: Count = 65536  # Size of the local backend's KV cache.
+
+    @property
+    def in_job(self) -> bool:
+        """The job itself holds the weights."""
+        return self.backend != "chat" and not self.url
 
     @property
     def sampling_temperature(self) -> float:
@@ -107,11 +114,6 @@ class ImagesConfig(Section):
     reserve_gb: NotNegative = 5  # Disk that must stay free.
 
 
-class JudgeConfig(Section):
-    rules: str | None = None  # A judge class: `package.module:Class` or `file.py:Class`.
-    continuation_turns: Whole = 2  # Actions after a compaction that the judge may correct.
-
-
 class PricesConfig(Section):
     """USD per million tokens."""
 
@@ -120,11 +122,38 @@ class PricesConfig(Section):
     output: NotNegative = 0
 
 
+class JudgeConfig(Section):
+    model: str = ""  # The model's id at its endpoint.
+    api: Literal["responses", "chat", "terminal"] = "responses"  # `terminal` asks you.
+    rules: str | None = None  # In place of those: `package.module:Class` or `file.py:Class`.
+    url: str | None = None  # The server's address, ending in /v1. Unset: OpenAI's.
+    api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
+    protocol: str = "protocol"  # A name in judge/, or a file.
+    continuation_turns: Whole = 2  # Actions after a compaction that the judge may correct.
+    max_tokens: Count = 4096  # Of a reply, with its reasoning. Doubled after a cut reply.
+    attempts: Annotated[int, Meta(ge=1, le=8)] = 3  # Requests for one valid verdict.
+    temperature: NotNegative | None = None  # Unset: not sent.
+    reasoning_effort: str | None = None  # Unset: not sent.
+    timeout: Positive = 900  # Seconds to wait for a reply, or for a rate limit to pass.
+    prices: PricesConfig = field(default_factory=PricesConfig)
+    max_usd: NotNegative | None = None  # The job stops before its judge can cost more.
+
+    @property
+    def kind(self) -> Literal["rules", "terminal", "model"]:
+        return "rules" if self.rules else "terminal" if self.api == "terminal" else "model"
+
+
 class SftConfig(Section):
-    data: str = ""  # The run folder of a collection.
+    data: str = ""  # A collection's run folder, or a JSONL or Parquet file of examples.
     epochs: Count = 2
     batch_size: Count = 8  # Examples (segments) per update.
     learning_rate: Positive = 5e-7
+    loss: Literal["trajectory", "corrections"] = "trajectory"
+    max_tokens: Count | None = None  # Of an example. Unset: the model's own limit.
+    too_long: Literal["refuse", "skip"] = "refuse"  # Either way they are named, and never cut.
+    validation: Annotated[float, Meta(ge=0, lt=1)] = 0  # The share of tasks kept for validation.
+    validate_every: Count = 25  # Updates between validation losses.
+    check_tasks: Whole = 0  # Held-out tasks on which the trained model's compaction is measured.
 
 
 class GrpoConfig(Section):
@@ -141,6 +170,16 @@ class LearnerConfig(Section):
     max_grad_norm: Positive = 1.0
     gradient_checkpointing: bool = True
     checkpoint_every: Count = 10  # Updates between checkpoints.
+    lora_rank: Count | None = None  # Train LoRA adapters of this rank, and no other weights.
+    lora_alpha: Positive | None = None  # Unset: twice the rank.
+
+
+class WandbConfig(Section):
+    """The key and the mode come from W&B's own variables, WANDB_API_KEY and WANDB_MODE."""
+
+    project: str | None = None  # Unset: nothing is sent.
+    entity: str | None = None
+    name: str | None = None  # Unset: the run folder's.
 
 
 class ClusterConfig(Section):
@@ -181,6 +220,7 @@ class Config(Section, kw_only=True):
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     arms: dict[Name, dict[str, Any]] = {}  # What each evaluated arm overrides.
     stages: dict[Name, dict[str, Any]] = {}  # Jobs to run first, each in `out`/NAME.

@@ -32,7 +32,7 @@ class Start(Record, frozen=True):
     member: int  # The repeat, or the place in a GRPO group.
     seed: int
     tools: list[ToolSchema]
-    vocabulary: str | None = None  # Names the tokenizer that the ids belong to.
+    vocabulary: str | None = None  # Names the tokenizer and template that the ids belong to.
 
 
 class ToolCall(Struct, frozen=True):
@@ -92,6 +92,7 @@ class Review(Record, frozen=True):
     point: ReviewPoint
     reason: str
     correction: int | None = None
+    off_track: bool = False
 
 
 class View(Record, frozen=True):

@@ -5,6 +5,10 @@ class UserError(Exception):
     """Something that the user must fix. The job stops, and the message is printed as one line."""
 
 
+class Stopped(UserError):
+    """A spending cap or a quota was reached. What is finished is reported."""
+
+
 class Unavailable(UserError):
     """One task's environment cannot be pulled or built, though those of the others may be."""
 

@@ -63,20 +63,23 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
     if path.suffix.lower() == ".parquet":
         yield from _read_parquet(path)
         return
-    text = read_text(path)
     place = str(path)
     try:
-        if text.lstrip().startswith("["):
-            for number, row in enumerate(msgspec.json.decode(text), 1):
-                yield f"{path}, row {number}", row
-            return
-        if text.lstrip().startswith("{\n"):  # One row, spread over lines.
-            yield place, msgspec.json.decode(text)
-            return
-        for number, line in enumerate(text.split("\n"), 1):
-            place = f"{path}, line {number}"
-            if line.strip():
-                yield place, msgspec.json.decode(line)
+        with path.open(encoding="utf-8-sig") as file:
+            first = next(filter(None, map(str.strip, file)), "")
+            file.seek(0)
+            if first.startswith("["):
+                for number, row in enumerate(msgspec.json.decode(file.read()), 1):
+                    yield f"{path}, row {number}", row
+            elif first == "{":  # One row, spread over lines.
+                yield place, msgspec.json.decode(file.read())
+            else:
+                for number, line in enumerate(file, 1):
+                    place = f"{path}, line {number}"
+                    if line.strip():
+                        yield place, msgspec.json.decode(line)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text: {error}") from error
     except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"{place}: {error}") from error
 
@@ -85,7 +88,7 @@ def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(32)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{path}, row {number}", row
     except pyarrow.ArrowException as error:
@@ -99,6 +102,22 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def append_line(path: Path, value: object) -> None:
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(value) + b"\n")
+
+
+def whole_lines(path: Path) -> list[bytes]:
+    """What `append_line` wrote, without a last line that a kill cut short."""
+    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def drop_cut_line(path: Path) -> None:
+    """Before appending to a file that a kill may have left."""
+    if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
+        os.truncate(path, content.rfind(b"\n") + 1)
 
 
 def read_json(path: Path, kind: type[Record]) -> Record:

@@ -1,6 +1,5 @@
 """An episode's journal on disk: one line of JSON per transaction, so that a kill splits none."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,13 +7,14 @@ import msgspec
 
 from autocompact.episode import FORMAT_VERSION, Entry, Episode, Message, Spans, Start
 from autocompact.errors import UserError
+from autocompact.files import append_line, drop_cut_line, whole_lines
 
 _decode = msgspec.json.Decoder(list[Entry]).decode
 
 
 def read_episode(path: Path) -> Episode | None:
     """None if the episode never began. A last line that a kill cut short is left out."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    lines = whole_lines(path)
     if not lines:
         return None
     try:
@@ -37,8 +37,7 @@ class Journal:
         self._path = path
         self._uncommitted: list[Entry] = [] if stored else [start]
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
-            os.truncate(path, content.rfind(b"\n") + 1)
+        drop_cut_line(path)
 
     def add(self, entry: Entry) -> None:
         self.episode.apply(entry)
@@ -62,6 +61,5 @@ class Journal:
     def commit(self, *entries: Entry) -> None:
         for entry in entries:
             self.add(entry)
-        with self._path.open("ab") as file:
-            file.write(msgspec.json.encode(self._uncommitted) + b"\n")
+        append_line(self._path, self._uncommitted)
         self._uncommitted.clear()

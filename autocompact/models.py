@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from autocompact.config import Config
@@ -16,6 +16,15 @@ def load_model(config: Config, role: Literal["sampler", "learner"]) -> Any:
     on_gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if on_gpu and role == "sampler" else torch.float32
     return read_model(config, dtype).to("cuda" if on_gpu else "cpu")
+
+
+def read_limits(name: str) -> tuple[int | None, int]:
+    """The longest sequence that a model takes, and the size of its vocabulary."""
+    try:
+        shape = AutoConfig.from_pretrained(find_model(name)).get_text_config()
+    except (OSError, ValueError) as error:
+        raise UserError(f"no model can be loaded from {name}: {error}") from error
+    return getattr(shape, "max_position_embeddings", None), shape.vocab_size
 
 
 def limit_threads(config: Config) -> None:

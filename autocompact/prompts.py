@@ -1,11 +1,13 @@
-"""What the harness says to the agent."""
+"""What the harness says to the agent, and to the judge."""
+
+import re
 
 import msgspec
 from omegaconf import OmegaConf
 
 from autocompact.episode import Message
 from autocompact.errors import UserError
-from autocompact.files import find, read_yaml
+from autocompact.files import find, read_text, read_yaml
 
 SUMMARY_HEADING = "# Auto Context Summary"
 
@@ -37,3 +39,17 @@ def load_prompts(name: str) -> Prompts:
         if slot not in getattr(prompts, key):
             raise UserError(f"{path}: `{key}` must contain {slot}")
     return prompts
+
+
+class JudgeProtocol(msgspec.Struct, frozen=True):
+    version: str
+    text: str
+
+
+def load_protocol(name: str) -> JudgeProtocol:
+    path = find(name, "judge", ".md")
+    text = read_text(path).strip()
+    version = re.search(r"\bversion (\w[\w.-]*)", text.partition("\n")[0], re.IGNORECASE)
+    if not version:
+        raise UserError(f"{path}: the first line must name a version, such as `version 2`")
+    return JudgeProtocol(version[1], text)

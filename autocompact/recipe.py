@@ -20,7 +20,17 @@ from autocompact.files import read_yaml
 
 DEFAULT_ARM = {"evaluate": "default", "collect": "collect"}
 _ARM_KEYS = {"policy", "context", "limits", "prices", "prompts", "concurrency"}
-_RUN_FILES = {"episodes", "checkpoints", "model", "preds", "discarded", "grades"}
+_RUN_FILES = {
+    "episodes",
+    "checkpoints",
+    "model",
+    "preds",
+    "discarded",
+    "grades",
+    "data",
+    "check",
+    "logs",
+}
 _TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "retries")
 
 

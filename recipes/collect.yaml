@@ -1,6 +1,6 @@
-# Collects SFT data under a judge of your own: see judge/protocol.md.
+# Collects SFT data under any judge: give judge.model, judge.rules or judge.api=terminal.
 job: collect
-policy: {backend: local, model: "???"}
+# Its own variable, so that the judge's key never goes to the policy's server.
+policy: {backend: local, model: "???", api_key_env: POLICY_API_KEY}
 tasks: {source: "???", validate: true}
-judge: {rules: "???"}
 context: {strategy: learned, window: 32768}

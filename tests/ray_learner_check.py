@@ -10,7 +10,7 @@ from exact import exact_gradient, random_batch
 from support import make_config, tiny_model
 from transformers import AutoModelForCausalLM
 
-from autocompact.train.cluster.start import join_cluster
+from autocompact.runner.cluster import join_cluster
 from autocompact.train.learner import LocalLearner
 
 out, model = Path(sys.argv[1]), tiny_model(moe=True)

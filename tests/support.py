@@ -32,6 +32,7 @@ PRACTICE = [
     "limits.steps=10",
     "threads=1",
 ]
+RULE_JUDGE = ["judge.rules=autocompact.practice.judge:RuleJudge", "judge.continuation_turns=1"]
 
 TASK = Task(
     id="calc",

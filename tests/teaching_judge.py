@@ -1,6 +1,6 @@
 """A scripted judge that teaches one fix to pallets__flask-5014, with a compaction before it."""
 
-from autocompact.collect.judge import Verdict
+from autocompact.agent.review import Verdict
 from autocompact.episode import ToolCall
 
 SUMMARY = "# Auto Context Summary\nNext, reject empty names in blueprints.py."

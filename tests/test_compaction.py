@@ -17,10 +17,10 @@ from support import (
     tool_results,
 )
 
+from autocompact.data.segments import segments
 from autocompact.episode import split_turns
 from autocompact.errors import UserError
 from autocompact.runner.preflight import check_room
-from autocompact.train.segments import segments
 
 
 def words(count):

@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from support import AUTOCOMPACT, PRACTICE, read_json, read_lines
+from support import AUTOCOMPACT, PRACTICE, RULE_JUDGE, read_json, read_lines
 
 from autocompact.runner.folder import journal_paths, read_episodes
 
@@ -24,7 +24,7 @@ def whole_lines(run):
 
 def test_a_killed_collection_loses_nothing_and_ends_as_an_unbroken_one(tmp_path):
     command = [AUTOCOMPACT, "run", "collect", *PRACTICE, "tasks.limit=40", "concurrency=8"]
-    command += ["judge.rules=autocompact.practice.judge:RuleJudge", "judge.continuation_turns=1"]
+    command += RULE_JUDGE
     killed, unbroken, snapshots = tmp_path / "killed", tmp_path / "unbroken", []
     for begun in (5, 15, 28):
         kill_when([*command, f"out={killed}"], lambda n=begun: len(journal_paths(killed)) >= n)

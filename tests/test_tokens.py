@@ -7,6 +7,7 @@ from support import COMPACT, SUBMIT, SUMMARY, Script, bash, play
 
 from autocompact.agent.tools import tool_schemas
 from autocompact.config import PolicyConfig
+from autocompact.data.segments import segments
 from autocompact.episode import Message
 from autocompact.errors import UserError
 from autocompact.formats.calls import parse_hermes, parse_xml
@@ -14,7 +15,6 @@ from autocompact.formats.encoder import ContextEncoder
 from autocompact.formats.load import load_format
 from autocompact.policies.tokens import Piece
 from autocompact.train.advantages import weigh
-from autocompact.train.segments import segments
 
 FIRST_CONTROL_ID = 151643
 TOOLS = tool_schemas(compact=True)

@@ -1,9 +1,9 @@
 """The agent loop. Each move is chosen from the journal alone, so it can start at any entry."""
 
 import time
-from collections.abc import Awaitable, Callable
 
 from autocompact.agent import tools
+from autocompact.agent.review import Reviewer, question
 from autocompact.agent.window import Window, only_compacts
 from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
@@ -11,13 +11,11 @@ from autocompact.environments.workspace import Workspace
 from autocompact.episode import (
     Call,
     Compaction,
-    Episode,
     Exchange,
     Message,
     Purpose,
     Reason,
     Review,
-    ReviewPoint,
     Step,
     Stop,
     ToolCall,
@@ -29,9 +27,6 @@ from autocompact.hashing import derive_seed
 from autocompact.journal import Journal
 from autocompact.policies.base import Policy, WindowExceeded
 from autocompact.prompts import Prompts
-
-# Gives the kind of review, its reason, and the correction if there is one.
-Reviewer = Callable[[Episode, Exchange], Awaitable[tuple[ReviewPoint, str, Message | None]]]
 
 NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
 NOT_RUN = "Not run, because another call in this reply is invalid."
@@ -124,9 +119,12 @@ class Agent:
         journal.commit(call)
 
     async def _review(self, reviewer: Reviewer, exchange: Exchange) -> None:
-        point, reason, correction = await reviewer(self._episode, exchange)
-        number = self._journal.store(self._session.adopt(correction)) if correction else None
-        self._journal.commit(Review(point, reason, number))
+        asked = question(self._episode, exchange, self._config.judge.continuation_turns)
+        verdict, number = await reviewer(asked), None
+        if verdict.corrects:
+            correction = Message("assistant", "judge", verdict.content, verdict.calls)
+            number = self._journal.store(self._session.adopt(correction))
+        self._journal.commit(Review(asked.point, verdict.reason, number, verdict.off_track))
 
     def _compact(self, trigger: Trigger, summary: Message) -> None:
         before = self._episode.context

@@ -1,80 +1,84 @@
-"""A judge rules on each proposal before anything runs, within the protocol of judge/."""
+"""Loads the judge that a recipe names, and holds its verdicts to the protocol."""
 
+import os
 import pkgutil
 import runpy
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Protocol, cast
 
-from autocompact.agent.loop import Reviewer
-from autocompact.agent.tools import check_call
-from autocompact.config import JudgeConfig
-from autocompact.episode import Episode, Exchange, Message, ReviewPoint, ToolCall
+from autocompact.agent.review import Question, Verdict
+from autocompact.collect.model_judge import ModelJudge
+from autocompact.collect.protocol import Rules
+from autocompact.collect.terminal_judge import TerminalJudge
+from autocompact.config import Config
+from autocompact.episode import Message, ReviewPoint
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.prompts import SUMMARY_HEADING
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """With neither content nor calls it keeps the proposal; otherwise they replace it."""
-
-    reason: str
-    content: str = ""
-    calls: tuple[ToolCall, ...] = ()
+from autocompact.policies.load import load_ruler
 
 
 class Judge(Protocol):
+    async def __call__(self, question: Question) -> Verdict: ...
+
+    def progress(self) -> str:
+        """A few words for the progress bar."""
+
+    async def close(self) -> None: ...
+
+
+class RuleClass(Protocol):
+    """What `judge.rules` names."""
+
     async def review(
         self, point: ReviewPoint, context: Sequence[Message], proposal: Message
     ) -> Verdict:
         """`context` is exactly what the policy saw when it made the proposal."""
 
 
-def load_reviewer(config: JudgeConfig) -> Reviewer:
-    assert config.rules
-    source, _, name = config.rules.rpartition(":")
+class CheckedRules:
+    def __init__(self, judge: RuleClass, rules: Rules) -> None:
+        self._judge, self._rules = judge, rules
+
+    async def __call__(self, question: Question) -> Verdict:
+        verdict = await self._judge.review(question.point, question.context, question.proposal)
+        try:
+            return self._rules.checked(question, verdict)
+        except ValueError as fault:
+            raise InfrastructureError(f"the judge broke the protocol: {fault}") from None
+
+    def progress(self) -> str:
+        return ""
+
+    async def close(self) -> None:
+        """Rules hold nothing open."""
+
+
+def check_judge(config: Config) -> None:
+    """The faults that would otherwise show only at the first verdict."""
+    settings = config.judge
+    if settings.rules:
+        _load_class(settings.rules)
+    has_key = os.environ.get(settings.api_key_env, "").strip()
+    if settings.kind == "model" and not settings.url and not has_key:
+        raise UserError(f"the judge needs a key in {settings.api_key_env}, or a judge.url")
+
+
+def load_judge(config: Config) -> Judge:
+    rules = Rules(config.context, load_ruler(config.policy).count)
+    if config.judge.rules:
+        return CheckedRules(_load_class(config.judge.rules)(), rules)
+    if config.judge.kind == "terminal":
+        return TerminalJudge(config.judge, rules)
+    return ModelJudge(config.judge, rules, Path(config.out))
+
+
+def _load_class(place: str) -> type[RuleClass]:
+    source, _, name = place.rpartition(":")
     try:
         in_file = source.endswith(".py")
-        judge = runpy.run_path(source)[name] if in_file else pkgutil.resolve_name(config.rules)
+        found = runpy.run_path(source)[name] if in_file else pkgutil.resolve_name(place)
     except (OSError, ImportError, KeyError, AttributeError, ValueError) as error:
-        raise UserError(f"judge.rules: cannot load {config.rules} ({error!r})") from error
-    if not hasattr(judge, "review"):
-        raise UserError(f"judge.rules: {config.rules} is not a class with a `review` method")
-    return reviewer(judge(), config.continuation_turns)
-
-
-def reviewer(judge: Judge, continuation_turns: int) -> Reviewer:
-    async def review(
-        episode: Episode, exchange: Exchange
-    ) -> tuple[ReviewPoint, str, Message | None]:
-        point: ReviewPoint = "trigger"
-        since = episode.steps_since_compaction
-        if exchange.call.purpose == "summary":
-            point = "summary"
-        elif since is not None and since < continuation_turns:
-            point = "continuation"
-        proposal = exchange.reply
-        verdict = await judge.review(point, episode.resolve(exchange.call.context), proposal)
-        if not (verdict.content or verdict.calls) or _repeats(verdict, proposal):
-            return point, verdict.reason, None
-        if fault := _breach(point, verdict, episode):
-            raise InfrastructureError(f"the judge broke the protocol: {fault}")
-        return point, verdict.reason, Message("assistant", "judge", verdict.content, verdict.calls)
-
-    return review
-
-
-def _repeats(verdict: Verdict, proposal: Message) -> bool:
-    calls = tuple(ToolCall(call.name, call.arguments) for call in proposal.calls)
-    return not proposal.problem and (verdict.content, verdict.calls) == (proposal.content, calls)
-
-
-def _breach(point: ReviewPoint, verdict: Verdict, episode: Episode) -> str | None:
-    if point == "summary":
-        well_formed = verdict.content.startswith(SUMMARY_HEADING) and not verdict.calls
-        return None if well_formed else f"a summary is text that starts with {SUMMARY_HEADING}"
-    if point == "trigger" and [call.name for call in verdict.calls] != ["compact"]:
-        return "an action may be replaced by compact() alone"
-    if not verdict.calls:
-        return "a corrected action must call a tool"
-    return next(filter(None, (check_call(c, episode.start.tools) for c in verdict.calls)), None)
+        raise UserError(f"judge.rules: cannot load {place} ({error!r})") from error
+    if not hasattr(found, "review"):
+        raise UserError(f"judge.rules: {place} is not a class with a `review` method")
+    return cast(type[RuleClass], found)

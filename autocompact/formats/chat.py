@@ -39,7 +39,7 @@ class ChatFormat:
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
         added = spec["added_tokens"]
         self._controls = {t["content"]: t["id"] for t in added if t["content"].strip()}
-        self.vocabulary = digest(spec["model"]["vocab"], self._controls)
+        self.vocabulary = digest(spec["model"]["vocab"], self._controls, tokenizer.chat_template)
         spec["added_tokens"] = [t for t in added if t["content"] not in self._controls]
         self._plain = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
         longest_first = sorted(self._controls, key=len, reverse=True)

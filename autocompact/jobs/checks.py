@@ -1,18 +1,20 @@
 """What can be checked without loading a model or reaching a server."""
 
+import shutil
 from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from autocompact.config import Config, ContextConfig, PolicyConfig
+from autocompact.config import Config, ContextConfig, JudgeConfig, PolicyConfig
+from autocompact.data.examples import find_examples
 from autocompact.errors import UserError
 from autocompact.files import find, find_model
-from autocompact.prompts import load_prompts
+from autocompact.prompts import load_prompts, load_protocol
 from autocompact.recipe import Job
 from autocompact.tasks.sources import find_source
 
-_EXTRAS = {"train": ["torch"], "ray": ["torch", "ray", "verl", "deepspeed"], "gpu": ["vllm"]}
+_EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
 
 
 def check_recipe(jobs: Sequence[Job]) -> None:
@@ -25,40 +27,64 @@ def check_recipe(jobs: Sequence[Job]) -> None:
 
 def check_installed(jobs: Sequence[Job]) -> None:
     for config in (config for job in jobs for config in job.arms.values()):
-        extras = []
-        if config.runtime == "ray":
-            on_gpu = config.job == "grpo" and config.cluster.device == "cuda"
-            extras = ["ray", "gpu"] if on_gpu else ["ray"]
-        elif config.job in ("sft", "grpo", "pretrain") or config.policy.backend == "local":
-            extras = ["train"]
-        for module in (module for extra in extras for module in _EXTRAS[extra]):
-            if not find_spec(module):
-                raise UserError(
-                    f"this job needs {module}: install autocompact with its `{extras[-1]}` extra "
-                    f'(in a clone: pip install ".[{extras[-1]}]")'
-                )
+        needs = _needs(config)
+        if missing := [module for module in needs if not find_spec(module)]:
+            extra = max(needs.values(), key=_EXTRAS.index)
+            raise UserError(
+                f"this job needs {missing[0]}: install autocompact with its `{extra}` extra "
+                f'(in a clone: pip install ".[{extra}]")'
+            )
+        if _serves(config) and config.runtime == "local" and not shutil.which("vllm"):
+            raise UserError(
+                "with no policy.url the job starts vLLM, and `vllm` is not on PATH: give "
+                'policy.url, or install the `gpu` extra (in a clone: pip install ".[gpu]")'
+            )
+
+
+def _needs(config: Config) -> dict[str, str]:
+    """The modules that the job imports, each with the extra that brings it."""
+    trains, on_ray, needs = config.job in ("sft", "grpo", "pretrain"), config.runtime == "ray", {}
+    if trains or config.policy.backend == "local":
+        needs["torch"] = "train"
+    if trains and config.learner.lora_rank:
+        needs["peft"] = "train"
+    if trains and config.wandb.project:
+        needs["wandb"] = "train"
+    if on_ray:
+        needs |= dict.fromkeys(["ray", "verl", "deepspeed"] if trains else ["ray"], "ray")
+    if on_ray and config.cluster.device == "cuda" and (config.job == "grpo" or _serves(config)):
+        needs["vllm"] = "gpu"
+    return needs
+
+
+def _serves(config: Config) -> bool:
+    policy = config.policy
+    return config.job in ("collect", "evaluate") and policy.backend == "vllm" and policy.in_job
 
 
 def _check_job(config: Config, coming: Collection[Path]) -> None:
     load_prompts(config.prompts)
-    if config.runtime == "ray" and config.job not in ("sft", "grpo"):
-        raise UserError(f"runtime=ray serves sft and grpo: a {config.job} job needs runtime=local")
     if config.job == "pretrain":
+        if config.runtime == "ray":
+            raise UserError("a pretrain job needs runtime=local")
         return
     _check_policy(config.policy, config.job in ("sft", "grpo"), coming)
     if config.job == "sft":
-        data = Path(_required(config.sft.data, "sft.data"))
-        if data not in coming and not (data / "manifest.json").is_file():
-            raise UserError(f"sft.data: {data} is not the run folder of a collection")
+        if Path(_required(config.sft.data, "sft.data")) not in coming:
+            find_examples(config.sft.data)
         return
     _check_context(config.context)
     find_source(_required(config.tasks.source, "tasks.source"))
     if config.job == "collect":
-        _required(config.judge.rules, "judge.rules")
+        _check_judge(config.judge)
         if config.context.strategy != "learned":
             raise UserError("a collection teaches compact(), so it needs context.strategy=learned")
     if config.job == "grpo":
         _check_grpo(config)
+    cluster = config.cluster
+    uneven = cluster.sampler_gpus * cluster.sampler_nodes % cluster.tensor_parallel
+    if config.runtime == "ray" and uneven:
+        raise UserError("cluster.tensor_parallel must divide the number of sampler GPUs")
 
 
 def _check_policy(policy: PolicyConfig, trained: bool, coming: Collection[Path]) -> None:
@@ -72,19 +98,37 @@ def _check_policy(policy: PolicyConfig, trained: bool, coming: Collection[Path])
         if Path(name) not in coming:
             find_model(name)
     if policy.url:
-        try:
-            url = urlsplit(policy.url)
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise UserError("policy.url must look like http://HOST:PORT/v1")
-        if url.username or url.password or url.query:
-            raise UserError("policy.url is stored, so it may hold no key: use policy.api_key_env")
+        _check_url(policy.url, "policy")
         if trained or policy.backend == "local":
             raise UserError("policy.url is set, but only policy.backend=chat or vllm would use it")
-    elif policy.backend != "local" and not trained:
-        raise UserError(f"policy.backend={policy.backend} needs policy.url")
+    elif policy.backend == "chat" and not trained:
+        raise UserError("policy.backend=chat needs policy.url")
+
+
+def _check_url(address: str, section: str) -> None:
+    try:
+        url = urlsplit(address)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UserError(f"{section}.url must look like http://HOST:PORT/v1")
+    if url.username or url.password or url.query:
+        raise UserError(
+            f"{section}.url is stored, so it may hold no key: use {section}.api_key_env"
+        )
+
+
+def _check_judge(judge: JudgeConfig) -> None:
+    load_protocol(judge.protocol)
+    if judge.kind != "model":
+        return
+    if not judge.model:
+        raise UserError("set judge.model, judge.rules or judge.api=terminal")
+    if judge.url:
+        _check_url(judge.url, "judge")
+    if judge.max_usd is not None and not (judge.prices.input or judge.prices.output):
+        raise UserError("judge.max_usd needs judge.prices; for a free judge set judge.max_usd=null")
 
 
 def _check_context(context: ContextConfig) -> None:
@@ -98,18 +142,13 @@ def _check_context(context: ContextConfig) -> None:
 
 
 def _check_grpo(config: Config) -> None:
-    policy, cluster = config.policy, config.cluster
+    policy = config.policy
     if policy.backend == "chat":
         raise UserError("GRPO trains on sampled token ids, and policy.backend=chat gives none")
     if config.runtime == "local" and policy.backend != "local":
         raise UserError("GRPO with runtime=local samples in process: set policy.backend=local")
     if policy.temperature == 0 or policy.top_p not in (None, 1):
         raise UserError("GRPO needs policy.temperature above 0 and policy.top_p=1")
-    if (
-        config.runtime == "ray"
-        and cluster.sampler_gpus * cluster.sampler_nodes % cluster.tensor_parallel
-    ):
-        raise UserError("cluster.tensor_parallel must divide the number of sampler GPUs")
 
 
 def _required(value: str | None, key: str) -> str:

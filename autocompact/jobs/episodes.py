@@ -1,63 +1,134 @@
 """Collection and evaluation: every task, for every arm and repeat. They differ by the judge."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from autocompact.agent.loop import Reviewer
+from autocompact.agent.review import Question, Reviewer, Verdict
+from autocompact.collect.judge import load_judge
 from autocompact.config import Config
+from autocompact.episode import Episode
 from autocompact.errors import UserError
 from autocompact.evaluate.predictions import write_predictions
 from autocompact.hashing import derive_seed
+from autocompact.journal import read_episode
 from autocompact.policies.load import load_policy
 from autocompact.recipe import Job
 from autocompact.runner.admit import admit
-from autocompact.runner.folder import record_manifest
+from autocompact.runner.folder import journal_path, record_manifest
 from autocompact.runner.identity import identity
 from autocompact.runner.runner import Attempt, Runner, for_each
 from autocompact.tasks.task import Task
 
+log = logging.getLogger(__name__)
+Run = Callable[[Attempt], Awaitable[Episode]]
+
 _ERRORS_IN_A_ROW = 32
 
 
-def run_episodes(job: Job, tasks: Sequence[Task], reviewer: Reviewer | None) -> None:
+def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
     run = Path(job.config.out)
     record_manifest(run, job.config, {arm: identity(c, tasks) for arm, c in job.arms.items()})
     tasks = admit(job.config, tasks)
-    for arm, config in job.arms.items():
-        asyncio.run(_run_arm(arm, config, tasks, reviewer))
+    try:
+        for arm, config in job.arms.items():
+            _Arm(arm, config, tasks).run()
+    finally:
+        if job.config.job == "collect":  # Also when a cap or a quota has stopped it.
+            from autocompact.collect.export import export
+
+            log.info("%d examples in %s", export(job.config).examples, run / "data")
     if job.config.job == "evaluate":
         write_predictions(run, list(job.arms))
 
 
-async def _run_arm(
-    arm: str, config: Config, tasks: Sequence[Task], reviewer: Reviewer | None
-) -> None:
-    # The arm is no part of the seed, so that arms can be compared in pairs.
-    attempts = [
-        Attempt(arm, task.id, task, repeat, derive_seed(config.seed, task.id, repeat))
-        for repeat in range(config.repeats)
-        for task in tasks
-    ]
-    policy = load_policy(config)
-    runner = Runner(config, policy, reviewer)
-    counts = {"resolved": 0, "unresolved": 0, "error": 0}
-    errors_in_a_row = 0
+class _Arm:
+    def __init__(self, name: str, config: Config, tasks: Sequence[Task]) -> None:
+        self._name, self._config = name, config
+        self._counts = Counter({"resolved": 0, "unresolved": 0, "error": 0})
+        self._errors_in_a_row = 0
+        self._left: list[Attempt] = []
+        for repeat in range(config.repeats):
+            for task in tasks:
+                # The arm is no part of the seed, so that arms can be compared in pairs.
+                seed = derive_seed(config.seed, task.id, repeat)
+                attempt = Attempt(name, task.id, task, repeat, seed)
+                stored = read_episode(journal_path(Path(config.out), attempt.id))
+                if stored and stored.grade:
+                    self._counts[stored.outcome] += 1
+                else:
+                    self._left.append(attempt)
+        self._total = len(self._left) + self._counts.total()
 
-    async def run(attempt: Attempt) -> None:
-        nonlocal errors_in_a_row
-        episode = await runner.run(attempt)
-        counts[episode.outcome] += 1
-        bar.set_postfix(counts, refresh=False)
-        bar.update()
-        errors_in_a_row = errors_in_a_row + 1 if episode.outcome == "error" else 0
-        if errors_in_a_row >= min(_ERRORS_IN_A_ROW, len(attempts)):
-            raise UserError(f"{errors_in_a_row} episodes in a row failed: {episode.failures[-1]}")
+    def run(self) -> None:
+        """The model loads before the event loop starts, so that Ctrl-C can interrupt that."""
+        if not self._left:
+            return
+        config, closing = self._config, AsyncExitStack()
+        self._judge = load_judge(config) if config.job == "collect" else None
+        run, at_once = _start(config, self._review if self._judge else None, closing)
+        if self._judge:
+            closing.push_async_callback(self._judge.close)
+        by_person = bool(self._judge) and config.judge.kind == "terminal"
+        bar = tqdm(
+            desc=self._name,
+            total=self._total,
+            initial=self._counts.total(),
+            unit="episode",
+            miniters=0,
+            disable=by_person,
+        )
 
-    try:
-        with tqdm(desc=arm, total=len(attempts), unit="episode") as bar:
-            await for_each(attempts, run, config.concurrency)
-    finally:
-        await policy.close()
+        async def run_all() -> None:
+            async with closing:
+                await for_each(self._left, partial(self._run_one, run), 1 if by_person else at_once)
+
+        with bar as self._bar:
+            asyncio.run(run_all())
+
+    async def _run_one(self, run: Run, attempt: Attempt) -> None:
+        episode = await run(attempt)
+        self._counts[episode.outcome] += 1
+        self._show(1)
+        self._errors_in_a_row = self._errors_in_a_row + 1 if episode.outcome == "error" else 0
+        if self._errors_in_a_row >= min(_ERRORS_IN_A_ROW, self._total):
+            cause = episode.failures[-1]
+            raise UserError(f"{self._errors_in_a_row} episodes in a row failed: {cause}")
+
+    async def _review(self, question: Question) -> Verdict:
+        assert self._judge
+        verdict = await self._judge(question)
+        self._show(0)
+        return verdict
+
+    def _show(self, finished: int) -> None:
+        words = [f"{outcome}={count}" for outcome, count in self._counts.items()]
+        words += [self._judge.progress()] if self._judge else []
+        self._bar.set_postfix_str(", ".join(filter(None, words)), refresh=False)
+        self._bar.update(finished)
+
+
+def _start(config: Config, reviewer: Reviewer | None, closing: AsyncExitStack) -> tuple[Run, int]:
+    """What runs an episode, and how many it takes at once."""
+    if config.runtime == "local":
+        policy = load_policy(config)
+        closing.push_async_callback(policy.close)
+        return Runner(config, policy, reviewer).run, config.concurrency
+
+    from autocompact.runner.cluster import join_cluster
+    from autocompact.runner.replicas import Replicas
+    from autocompact.runner.workers import EpisodeWorkers
+
+    join_cluster(config)
+    sampler = Replicas(config) if config.policy.in_job else None
+    if sampler:
+        closing.push_async_callback(sampler.close)
+    workers = EpisodeWorkers(config, sampler, reviewer)
+    closing.callback(workers.close)
+    return workers.run, config.concurrency * config.cluster.episode_workers

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from autocompact.agent.loop import Reviewer
-from autocompact.collect.judge import load_reviewer
+from autocompact.collect.judge import check_judge
 from autocompact.config import Config, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
+from autocompact.errors import Stopped
 from autocompact.files import write_json
 from autocompact.jobs.episodes import run_episodes
 from autocompact.recipe import Job
@@ -27,20 +27,23 @@ log = logging.getLogger(__name__)
 
 
 def run_recipe(jobs: Sequence[Job], source: str) -> Results:
-    inputs = _preflight(jobs)
+    task_sets = _preflight(jobs)
     with locked(Path(jobs[-1].config.out)):
-        for job, (tasks, reviewer) in zip(jobs, inputs, strict=True):
+        for job, tasks in zip(jobs, task_sets, strict=True):
             run = Path(job.config.out)
             log.info("%s in %s, from %s", job.config.job, run, source)
             with nullcontext() if job is jobs[-1] else locked(run):
-                _run(job, tasks, reviewer)
+                try:
+                    _run(job, tasks)
+                except Stopped:
+                    _report(run)
+                    raise
                 results = _report(run)
     return results
 
 
-def _preflight(jobs: Sequence[Job]) -> list[tuple[list[Task], Reviewer | None]]:
-    """Each job's tasks and judge. A fault in the last stage shows before the first one starts."""
-    inputs = []
+def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
+    """Each job's tasks. A fault in the last stage shows before the first one starts."""
     origins: dict[Path, PolicyConfig] = {}  # A model yet to be trained has its origin's format.
     task_sets = [
         [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
@@ -50,8 +53,8 @@ def _preflight(jobs: Sequence[Job]) -> list[tuple[list[Task], Reviewer | None]]:
     for job, tasks in zip(jobs, task_sets, strict=True):
         if tasks:
             Sandboxes(job.config).check(tasks)
-        reviewer = load_reviewer(job.config.judge) if job.config.job == "collect" else None
-        inputs.append((tasks, reviewer))
+        if job.config.job == "collect":
+            check_judge(job.config)
         if job.config.job == "grpo":
             planned_steps(job.config.grpo, len(tasks))
         for config in job.arms.values():
@@ -59,7 +62,7 @@ def _preflight(jobs: Sequence[Job]) -> list[tuple[list[Task], Reviewer | None]]:
             origins[Path(config.out, "model")] = policy
             if tasks:
                 check_room(replace(config, policy=policy), tasks)
-    return inputs
+    return task_sets
 
 
 def _keep_apart(jobs: Sequence[tuple[Config, list[Task]]]) -> None:
@@ -70,9 +73,9 @@ def _keep_apart(jobs: Sequence[tuple[Config, list[Task]]]) -> None:
                 refuse_overlap(tasks, held_out, name)
 
 
-def _run(job: Job, tasks: list[Task], reviewer: Reviewer | None) -> None:
+def _run(job: Job, tasks: list[Task]) -> None:
     if job.config.job in ("collect", "evaluate"):
-        run_episodes(job, tasks, reviewer)
+        run_episodes(job, tasks)
         return
 
     from autocompact.jobs import training
@@ -90,6 +93,6 @@ def _report(run: Path) -> Results:
     summary = {"format": FORMAT_VERSION, "job": results.job, "arms": results.arms}
     if results.metrics:
         summary |= {"steps": len(results.metrics), "last_step": results.metrics[-1]}
-    write_json(run / "summary.json", summary)
+    write_json(run / "summary.json", summary | results.details)
     write_report([results, *stages], run / "report.html")
     return results

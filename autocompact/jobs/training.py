@@ -1,17 +1,21 @@
 """The jobs that change weights: SFT, GRPO, and the making of the practice base model."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from autocompact.config import Config
-from autocompact.errors import UserError
+from autocompact.episode import FORMAT_VERSION
+from autocompact.files import write_json
 from autocompact.formats.load import load_format
+from autocompact.jobs.closing_check import plan_check
+from autocompact.jobs.episodes import run_episodes
 from autocompact.models import load_model
 from autocompact.practice.pretrain import pretrain
+from autocompact.report.results import EXAMPLES, read_results
 from autocompact.runner.admit import admit
-from autocompact.runner.folder import read_episodes, record_manifest
+from autocompact.runner.folder import record_manifest
 from autocompact.runner.identity import identity
 from autocompact.tasks.task import Task
 from autocompact.train import grpo, sft
@@ -19,30 +23,40 @@ from autocompact.train.checkpoints import Checkpoints, export_model, is_exported
 from autocompact.train.learner import Learner, LocalLearner
 from autocompact.train.ledger import planned_steps
 from autocompact.train.runtime import LocalRuntime, Runtime
+from autocompact.train.sft_data import load_sft_data
+from autocompact.train.tracking import Tracker, tracking
 
 
 def run_sft(config: Config) -> None:
     chat = load_format(config.policy)
-    rows = sft.examples(read_episodes(Path(config.sft.data)), chat)
-    if not rows:
-        raise UserError(f"sft.data: {config.sft.data} holds no reply that can be trained on")
-    run, steps = Path(config.out), sft.planned_steps(config.sft, rows)
-    _record(config)
-    if not _begin(config, steps):
-        return
-    learner: Learner
-    with ExitStack() as stack:
-        if config.runtime == "ray":
-            from autocompact.train.cluster.learner import RayLearner
+    data = load_sft_data(config, chat)
+    run, steps = Path(config.out), sft.planned_steps(config.sft, data)
+    check = plan_check(config, {example.task for example in data.training})
+    record_manifest(run, config, {grpo.ARM: identity(config) | {"sft.data": data.hash}})
+    write_json(run / EXAMPLES, {"format": FORMAT_VERSION, **data.describe()})
+    with tracking(config) as track:
+        if _begin(config, steps):
+            with _learner(config) as learner:
+                checkpoints = Checkpoints(run, learner, config.learner.checkpoint_every, track)
+                sft.train_sft(config, data, learner, checkpoints)
+                export_model(run, learner, chat.tokenizer, steps)
+        if check:
+            (run / "check").mkdir(exist_ok=True)
+            run_episodes(*check)
+            [figures] = read_results(run / "check").arms.values()
+            track({"step": steps, **{f"check/{key}": value for key, value in figures.items()}})
 
-            learner = RayLearner(config)
-            stack.callback(learner.close)
-        else:
-            learner = LocalLearner(load_model(config, "learner"), config.learner)
-        sft.train_sft(
-            config, rows, learner, Checkpoints(run, learner, config.learner.checkpoint_every)
-        )
-        export_model(run, learner, chat.tokenizer, steps)
+
+@contextmanager
+def _learner(config: Config) -> Iterator[Learner]:
+    if config.runtime == "local":
+        yield LocalLearner(load_model(config, "learner"), config.learner, config.seed)
+        return
+
+    from autocompact.train.cluster.learner import RayLearner
+
+    with closing(RayLearner(config)) as learner:
+        yield learner
 
 
 def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
@@ -59,15 +73,16 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
     else:
         runtime = LocalRuntime(config)
 
-    async def train() -> None:
+    async def train(track: Tracker) -> None:
         try:
-            checkpoints = Checkpoints(run, runtime.learner, config.learner.checkpoint_every)
+            checkpoints = Checkpoints(run, runtime.learner, config.learner.checkpoint_every, track)
             await grpo.Grpo(config, tasks, runtime, checkpoints).train()
             export_model(run, runtime.learner, load_format(config.policy).tokenizer, steps)
         finally:
             await runtime.close()
 
-    asyncio.run(train())
+    with tracking(config) as track:
+        asyncio.run(train(track))
 
 
 def run_pretrain(config: Config) -> None:
@@ -86,7 +101,7 @@ def _begin(config: Config, steps: int) -> bool:
     if is_exported(Path(config.out), steps):
         return False
     if config.runtime == "ray":
-        from autocompact.train.cluster.start import join_cluster
+        from autocompact.runner.cluster import join_cluster
 
         join_cluster(config)
     return True

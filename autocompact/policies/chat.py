@@ -69,7 +69,7 @@ class ChatSession:
             "max_completion_tokens": max_tokens,
             "seed": seed % 2**31,
         }
-        choice, usage, seconds = await self._policy.endpoint.post(
+        choice, usage, seconds = await self._policy.endpoint.complete(
             "/chat/completions", body, _Choice
         )
         if choice.finish_reason in ("abort", "error"):

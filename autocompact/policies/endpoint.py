@@ -2,77 +2,136 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Generic, TypeVar
 
 import httpx2
 import msgspec
 import openai
+import tenacity
 
-from autocompact.config import PolicyConfig
+from autocompact.config import JudgeConfig, PolicyConfig
 from autocompact.episode import Usage
-from autocompact.errors import InfrastructureError, UserError
+from autocompact.errors import InfrastructureError, Stopped, UserError
 from autocompact.policies.base import WindowExceeded
 
-Choice = TypeVar("Choice")
+Shape = TypeVar("Shape")
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 _WILL_NOT_PASS = {400, 401, 402, 403, 404, 405, 422}
+_NO_QUOTA = {"insufficient_quota", "billing_not_active"}
+_THIS_TEXT_REFUSED = {"invalid_prompt", "content_filter", "content_policy_violation"}
+_ATTEMPTS = 3
+_BACKOFF = tenacity.wait_exponential_jitter(0.5, max=30, jitter=0.5)
 
 
-class _Details(msgspec.Struct):
+class Unanswered(InfrastructureError):
+    """The server took the request, and no readable answer came. It may charge for it."""
+
+
+class CacheCounts(msgspec.Struct):
     cached_tokens: int | None = None
 
 
 class _Counts(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: CacheCounts | None = None
 
 
-class _Response(msgspec.Struct, Generic[Choice]):
-    choices: Annotated[list[Choice], msgspec.Meta(min_length=1)]
+class _Completion(msgspec.Struct, Generic[Shape]):
+    choices: Annotated[list[Shape], msgspec.Meta(min_length=1)]
     usage: _Counts | None = None
 
 
 class Endpoint:
-    def __init__(self, config: PolicyConfig) -> None:
-        self._model, self._url = config.model, config.url
-        self._key = os.environ.get(config.api_key_env, "").strip()
+    def __init__(self, config: PolicyConfig | JudgeConfig, key: str | None = None) -> None:
+        self._model, self._url, self._patience = config.model, config.url, config.timeout
+        self._key = key or os.environ.get(config.api_key_env, "").strip()
+        self._resends = isinstance(config, PolicyConfig)  # A judge accounts for each sending.
+        # The client's own retries would repeat a request for which there is no quota.
         self._client = openai.AsyncOpenAI(
-            base_url=config.url, api_key=self._key or "none", timeout=config.timeout
+            base_url=config.url, api_key=self._key or "none", timeout=config.timeout, max_retries=0
         )
 
+    @property
+    def host(self) -> str:
+        return str(self._client.base_url.host)
+
+    async def complete(
+        self, path: str, body: dict[str, Any], choice: type[Shape]
+    ) -> tuple[Shape, Usage | None, float]:
+        """A completion's first choice, its token counts, and the last attempt's seconds."""
+        response, seconds = await self.post(path, body, _Completion[choice])  # type: ignore[valid-type]
+        usage = None
+        if counts := response.usage:
+            cached = (counts.prompt_tokens_details or CacheCounts()).cached_tokens
+            usage = Usage(counts.prompt_tokens, counts.completion_tokens, cached)
+        return response.choices[0], usage, seconds
+
     async def post(
-        self, path: str, body: dict[str, Any], choice: type[Choice]
-    ) -> tuple[Choice, Usage | None, float]:
-        """The response's first choice, its token counts, and the last attempt's seconds."""
+        self, path: str, body: dict[str, Any], shape: type[Shape]
+    ) -> tuple[Shape, float]:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(self._may_pass),
+            wait=_pause,
+            stop=self._stop,
+            reraise=True,
+        )
         try:
-            raw = await self._client.post(
-                path, body={"model": self._model, **body}, cast_to=httpx2.Response
+            raw: httpx2.Response = await retrying(
+                self._client.post,
+                path,
+                body={"model": self._model, **body},
+                cast_to=httpx2.Response,
             )
-            shape = _Response[choice]  # type: ignore[valid-type]
-            response = msgspec.json.decode(raw.content, type=shape)
+            return msgspec.json.decode(raw.content, type=shape), raw.elapsed.total_seconds()
         except openai.APIStatusError as error:
             raise self._blame(error) from None
         except (openai.APIError, msgspec.DecodeError) as error:
-            raise InfrastructureError(self._describe(error)) from None
-        usage = None
-        if counts := response.usage:
-            cached = (counts.prompt_tokens_details or _Details()).cached_tokens
-            usage = Usage(counts.prompt_tokens, counts.completion_tokens, cached)
-        return response.choices[0], usage, raw.elapsed.total_seconds()
+            kind = InfrastructureError if _never_arrived(error) else Unanswered
+            raise kind(self._describe(error)) from None
 
     async def close(self) -> None:
         await self._client.close()
 
+    def _may_pass(self, error: BaseException) -> bool:
+        if isinstance(error, openai.APIStatusError):
+            passing = error.status_code in (408, 409, 429) or error.status_code >= 500
+            return passing and error.code not in _NO_QUOTA
+        return isinstance(error, openai.APIError) and (self._resends or _never_arrived(error))
+
+    def _stop(self, state: tenacity.RetryCallState) -> bool:
+        """A rate limit is waited out for as long as a reply would be."""
+        if state.idle_for + state.upcoming_sleep > self._patience:
+            return True
+        limited = isinstance(state.outcome and state.outcome.exception(), openai.RateLimitError)
+        return not limited and state.attempt_number >= _ATTEMPTS
+
     def _blame(self, error: openai.APIStatusError) -> Exception:
         text = self._describe(error)
+        if error.code in _NO_QUOTA:
+            return Stopped(f"the quota is used up; the same command resumes. {text}")
         if error.status_code == 400 and _TOO_LONG.search(text):
             return WindowExceeded(text)
-        if error.status_code in _WILL_NOT_PASS or error.code == "insufficient_quota":
+        if error.status_code in _WILL_NOT_PASS and error.code not in _THIS_TEXT_REFUSED:
             return UserError(text)
         return InfrastructureError(text)
 
     def _describe(self, error: Exception) -> str:
         text = str(error).replace(self._key, "[key]") if self._key else str(error)
-        return f"{self._url}: {text[:500]}"
+        return f"{self._url or self.host}: {text[:500]}"
+
+
+def _never_arrived(error: BaseException) -> bool:
+    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    if isinstance(error, openai.APIStatusError):
+        for header, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
+            with suppress(KeyError, ValueError):
+                if (seconds := float(error.response.headers[header]) / unit) > 0:
+                    return seconds
+    return _BACKOFF(state)

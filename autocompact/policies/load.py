@@ -1,23 +1,27 @@
 """The policy that a recipe names. Each back end's libraries are imported only if it is used."""
 
+from collections.abc import Sequence
+
 from autocompact.config import Config, PolicyConfig
-from autocompact.episode import Episode
+from autocompact.episode import FORMAT_VERSION, Episode, Start, ToolSchema
 from autocompact.policies.base import Policy, Ruler
 from autocompact.policies.estimate import Estimator
+from autocompact.policies.tokens import Sampler, TokenPolicy
 
 
-def load_ruler(settings: PolicyConfig, episode: Episode) -> Ruler:
+def load_ruler(settings: PolicyConfig, tools: Sequence[ToolSchema] = ()) -> Ruler:
     """Measures as the policy would, without loading its weights."""
     if settings.backend == "chat":
-        return Estimator(episode)
+        return Estimator(Episode(Start(FORMAT_VERSION, "", "", "", 0, 0, list(tools))))
 
     from autocompact.formats.encoder import ContextEncoder
     from autocompact.formats.load import load_format
 
-    return ContextEncoder(load_format(settings), episode.start.tools)
+    return ContextEncoder(load_format(settings), tools)
 
 
-def load_policy(config: Config) -> Policy:
+def load_policy(config: Config, sampler: Sampler | None = None) -> Policy:
+    """`sampler` stands in for the one that the settings name."""
     settings = config.policy
     if settings.backend == "chat":
         from autocompact.policies.chat import ChatPolicy
@@ -25,15 +29,18 @@ def load_policy(config: Config) -> Policy:
         return ChatPolicy(settings)
 
     from autocompact.formats.load import load_format
-    from autocompact.policies.tokens import TokenPolicy
 
-    chat = load_format(settings)
-    if settings.backend == "vllm":
+    return TokenPolicy(load_format(settings), sampler or load_sampler(config), settings)
+
+
+def load_sampler(config: Config) -> Sampler:
+    if config.policy.backend == "vllm":
+        from autocompact.policies.served import ServedSampler
         from autocompact.policies.vllm import VllmSampler
 
-        return TokenPolicy(chat, VllmSampler(settings), settings)
+        return VllmSampler(config.policy) if config.policy.url else ServedSampler(config)
 
     from autocompact.models import load_model
     from autocompact.policies.local import LocalSampler
 
-    return TokenPolicy(chat, LocalSampler(load_model(config, "sampler"), settings), settings)
+    return LocalSampler(load_model(config, "sampler"), config.policy)

@@ -19,13 +19,13 @@ class _Choice(Struct):
 
 
 class VllmSampler:
-    def __init__(self, config: PolicyConfig) -> None:
-        self._endpoint = Endpoint(config)
+    def __init__(self, config: PolicyConfig, key: str | None = None) -> None:
+        self._endpoint = Endpoint(config, key)
 
     async def sample(self, request: Request) -> Piece:
         body = {"prompt": request.prompt, "logprobs": 0, "return_token_ids": True}
         try:
-            choice, usage, seconds = await self._endpoint.post(
+            choice, usage, seconds = await self._endpoint.complete(
                 "/completions", body | request.vllm_fields(), _Choice
             )
         except WindowExceeded as error:

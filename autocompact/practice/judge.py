@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from autocompact.collect.judge import Verdict
+from autocompact.agent.review import Verdict
 from autocompact.episode import Message, ReviewPoint, ToolCall
 from autocompact.prompts import SUMMARY_HEADING
 from autocompact.tasks.practice import module_path

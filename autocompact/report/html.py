@@ -6,9 +6,7 @@ from pathlib import Path
 import jinja2
 
 from autocompact.files import write_atomically
-from autocompact.report.results import Results, arms_table, read_results
-
-_LISTED_EPISODES = 2000
+from autocompact.report.results import LISTED, Results, arms_table, headlines, read_results
 
 
 def with_stages(run: Path) -> list[Results]:
@@ -20,5 +18,5 @@ def write_report(runs: Sequence[Results], path: Path) -> None:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     page = pages.get_template("report.html.jinja")
-    text = page.render(runs=runs, arms_table=arms_table, listed=_LISTED_EPISODES)
+    text = page.render(runs=runs, arms_table=arms_table, headlines=headlines, listed=LISTED)
     write_atomically(path, text.encode())

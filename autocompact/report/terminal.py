@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from autocompact.episode import Compaction, Episode, Message
-from autocompact.report.results import Results
+from autocompact.report.results import Results, spelled
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -20,8 +20,12 @@ def episode_list(results: Results) -> str:
 
 
 def transcript(episode: Episode) -> str:
+    return harmless("\n\n".join(_parts(episode)))
+
+
+def harmless(text: str) -> str:
     """A command's output must not be able to drive the reader's terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], "\n\n".join(_parts(episode)))
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _parts(episode: Episode) -> Iterator[str]:
@@ -30,17 +34,15 @@ def _parts(episode: Episode) -> Iterator[str]:
         if exchange.review and exchange.review.correction is not None:
             note = f"[discarded by the judge: {exchange.review.reason}]"
             notes[episode.messages[exchange.call.reply]] = [note]
+        if exchange.review and exchange.review.off_track:
+            notes[exchange.reply] = [f"[off track: {exchange.review.reason}]"]
         if isinstance(done := exchange.result, Compaction):
             change = f"{done.tokens_before} to {done.tokens_after} tokens"
             notes[exchange.reply] = [
                 f"[{done.trigger} compaction: {change if done.accepted else 'rejected'}]"
             ]
     for message in episode.messages:
-        lines = [f"== {message.role} ({message.author})", message.content]
-        for call in message.calls:
-            lines.append(
-                f"{call.name}({', '.join(f'{k}={v!r}' for k, v in call.arguments.items())})"
-            )
+        lines = [f"== {message.role} ({message.author})", spelled(message)]
         yield "\n".join(filter(None, lines + notes.get(message, [])))
     yield f"== patch\n{episode.patch.decode(errors='replace')}"
     if episode.grade:

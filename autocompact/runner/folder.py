@@ -15,7 +15,14 @@ from autocompact.files import read_json, write_json
 from autocompact.journal import read_episode
 
 _WRITTEN = ("episodes", "checkpoints", "model", "summary.json", "report.html", "preds.jsonl")
-_LISTINGS = ("environments.json", "validation.json")
+_LISTINGS = (
+    "environments.json",
+    "validation.json",
+    "examples.json",
+    "data",
+    "check",
+    "judge.jsonl",
+)
 _LIBRARIES = ("autocompact", "transformers", "torch", "swebench", "verl", "deepspeed", "vllm")
 
 

@@ -6,22 +6,23 @@ from typing import Any
 
 import msgspec
 
-from autocompact.config import Config
+from autocompact.config import Config, JudgeConfig
 from autocompact.files import find, find_model, read_text
 from autocompact.hashing import digest
-from autocompact.prompts import load_prompts
+from autocompact.prompts import load_prompts, load_protocol
 from autocompact.runner.admit import validates
-from autocompact.runner.folder import journal_paths
 from autocompact.tasks.task import Task
 
 _EPISODES = ("context", "limits", "sandbox")
 _SECTIONS = {
-    "collect": (*_EPISODES, "judge"),
+    "collect": _EPISODES,
     "evaluate": _EPISODES,
     "grpo": (*_EPISODES, "grpo"),
     "sft": ("sft",),
     "pretrain": ("pretrain",),
 }
+# A run may be made longer, and measured anew. The examples count by their content.
+_FREE = ("grpo.steps", "sft.validate_every", "sft.check_tasks", "sft.max_tokens", "sft.too_long")
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -33,9 +34,10 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
         for section in _SECTIONS[config.job]
         for key, value in msgspec.to_builtins(getattr(config, section)).items()
     }
-    found.pop("grpo.steps", None)  # A run may be made longer.
+    for key in _FREE:
+        found.pop(key, None)
     template = policy.template and find(policy.template, "configs/templates", ".jinja")
-    served = policy.backend != "local" and config.job != "grpo"
+    served = not policy.in_job and config.job not in ("sft", "grpo")
     found |= {
         "job": config.job,
         "seed": config.seed,
@@ -53,11 +55,24 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     if config.job in ("collect", "evaluate"):
         found["repeats"] = config.repeats
     if config.job in ("sft", "grpo"):
-        found |= {"runtime": config.runtime, "learner.max_grad_norm": config.learner.max_grad_norm}
-    if config.job == "sft":
-        paths = journal_paths(Path(config.sft.data))
-        found["sft.data"] = digest([(path.name, path.stat().st_size) for path in paths])
-    return found
+        found["runtime"] = config.runtime
+        for key in ("max_grad_norm", "lora_rank", "lora_alpha"):
+            found[f"learner.{key}"] = getattr(config.learner, key)
+    return found | (_judge(config.judge) if config.job == "collect" else {})
+
+
+def _judge(judge: JudgeConfig) -> dict[str, Any]:
+    protocol = load_protocol(judge.protocol)
+    found = {
+        "kind": judge.kind,
+        "rules": judge.rules,
+        "continuation_turns": judge.continuation_turns,
+    }
+    if judge.kind != "rules":
+        found["protocol"] = f"version {protocol.version} with hash {digest(protocol.text)[:12]}"
+    if judge.kind == "model":
+        found |= {key: getattr(judge, key) for key in ("model", "temperature", "reasoning_effort")}
+    return {f"judge.{key}": value for key, value in found.items()}
 
 
 def _model(name: str | None) -> str | None:

@@ -6,7 +6,6 @@ from autocompact.agent.tools import tool_schemas
 from autocompact.agent.window import Window
 from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
-from autocompact.episode import FORMAT_VERSION, Episode, Start
 from autocompact.policies.load import load_ruler
 from autocompact.prompts import load_prompts
 from autocompact.tasks.task import Task
@@ -15,8 +14,7 @@ from autocompact.tasks.task import Task
 def check_room(config: Config, tasks: Sequence[Task]) -> None:
     """Refuses a window in which some task cannot even begin."""
     prompts, offers = load_prompts(config.prompts), STRATEGIES[config.context.strategy].offers_tool
-    blank = Episode(Start(FORMAT_VERSION, "", "", "", 0, 0, tool_schemas(offers)))
-    ruler = load_ruler(config.policy, blank)
+    ruler = load_ruler(config.policy, tool_schemas(offers))
     for task in tasks:
         opening = prompts.opening(task.statement, offers)
         Window(config.context, prompts, ruler, opening).check_opening(task.id)

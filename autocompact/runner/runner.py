@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from autocompact.agent.loop import Agent, Reviewer
+from autocompact.agent.loop import Agent
+from autocompact.agent.review import Reviewer
 from autocompact.agent.tools import tool_schemas
 from autocompact.compaction import STRATEGIES
 from autocompact.config import Config

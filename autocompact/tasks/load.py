@@ -37,6 +37,14 @@ def load_tasks(config: TasksConfig) -> list[Task]:
     return tasks
 
 
+def count_tasks(config: TasksConfig) -> int:
+    """A hub data set is not fetched where the filters say how many tasks they keep at most."""
+    source = _chain(config.source)[-1]
+    bounds = [bound for bound in (len(config.ids), config.sample, config.limit) if bound]
+    on_hub = source.definition.hub if source.definition else not source.path
+    return min(bounds) if on_hub and bounds else len(load_tasks(config))
+
+
 def is_generated(config: TasksConfig) -> bool:
     definition = _chain(config.source)[-1].definition
     return bool(definition and definition.practice)
@@ -88,9 +96,9 @@ def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
     if config.repos:
         tasks = _only(tasks, "repo", config.repos, f"tasks.repos: {config.source}")
     tasks = tasks[config.start : config.stop]
-    if config.sample:
-        if config.sample > len(tasks):
-            raise UserError(f"tasks.sample={config.sample}, but there are only {len(tasks)} tasks")
+    if config.sample and config.sample > len(tasks):
+        raise UserError(f"tasks.sample={config.sample}, but there are only {len(tasks)} tasks")
+    if config.sample or config.shuffle:
         # By hash, so that the draw is the same in any order of the rows and on any Python.
         drawn = sorted(tasks, key=lambda task: digest(config.sample_seed, task.id))
         tasks = drawn[: config.sample]

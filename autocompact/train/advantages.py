@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
+from autocompact.data.segments import Segment, segments
 from autocompact.episode import Episode
-from autocompact.train.segments import Segment, segments
 from autocompact.train.update import Row
 
 

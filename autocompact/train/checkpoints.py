@@ -8,9 +8,10 @@ import msgspec
 
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
-from autocompact.files import atomic_folder, write_atomically, write_json
+from autocompact.files import append_line, atomic_folder, write_atomically, write_json
 from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
+from autocompact.train.tracking import Tracker
 
 Metrics = dict[str, Any]
 
@@ -26,8 +27,11 @@ class Progress(msgspec.Struct):
 
 
 class Checkpoints:
-    def __init__(self, run: Path, learner: Learner, every: int) -> None:
+    def __init__(
+        self, run: Path, learner: Learner, every: int, track: Tracker = lambda _: None
+    ) -> None:
         self._run, self._learner, self._every = run, learner, every
+        self._track = track
         self.progress = Progress()
         if saved := self._saved():
             stored = (saved[-1] / "progress.json").read_bytes()
@@ -42,8 +46,8 @@ class Checkpoints:
     def record(self, metrics: Metrics) -> None:
         """Counts one update, and saves if that is due."""
         self.progress.metrics.append({"step": self.progress.step + 1, **metrics})
-        with (self._run / "metrics.jsonl").open("ab") as file:
-            file.write(msgspec.json.encode(self.progress.metrics[-1]) + b"\n")
+        append_line(self._run / "metrics.jsonl", self.progress.metrics[-1])
+        self._track(self.progress.metrics[-1])
         if self.progress.step % self._every == 0:
             self.save()
 

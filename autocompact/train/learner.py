@@ -7,7 +7,8 @@ import torch
 
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
-from autocompact.train.update import Batch, metrics, micro_batch_loss, plan
+from autocompact.train.lora import add_adapters, merged_weights
+from autocompact.train.update import Batch, metrics, micro_batch_loss, plan, summed_loss
 
 NOT_FINITE = "the gradient is not finite, so training stops at its last checkpoint"
 
@@ -15,6 +16,9 @@ NOT_FINITE = "the gradient is not finite, so training stops at its last checkpoi
 class Learner(Protocol):
     def update(self, batch: Batch) -> dict[str, float | None]:
         """Take exactly one optimizer step."""
+
+    def loss(self, batch: Batch) -> float:
+        """The loss alone. Nothing changes."""
 
     def save(self, folder: Path) -> None:
         """Write the weights and the optimizer's state."""
@@ -25,7 +29,8 @@ class Learner(Protocol):
         """Write the weights as transformers loads them."""
 
 
-def prepare_for_training(model: Any, config: LearnerConfig) -> torch.optim.Optimizer:
+def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.optim.Optimizer:
+    add_adapters(model, config, seed)
     model.train()
     # The sampler has no dropout, and both must see one distribution.
     for module in model.modules():
@@ -35,7 +40,11 @@ def prepare_for_training(model: Any, config: LearnerConfig) -> torch.optim.Optim
             module.attention_dropout = 0.0
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable()
-    return torch.optim.AdamW(model.parameters(), lr=0.0, weight_decay=0.0)
+    return torch.optim.AdamW(_trainable(model).values(), lr=0.0, weight_decay=0.0)
+
+
+def _trainable(model: Any) -> dict[str, torch.Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def set_learning_rate(optimizer: Any, rate: float) -> None:
@@ -44,10 +53,10 @@ def set_learning_rate(optimizer: Any, rate: float) -> None:
 
 
 class LocalLearner:
-    def __init__(self, model: Any, config: LearnerConfig) -> None:
+    def __init__(self, model: Any, config: LearnerConfig, seed: int = 0) -> None:
         self.model = model
         self._config = config
-        self._optimizer = prepare_for_training(model, config)
+        self._optimizer = prepare_for_training(model, config, seed)
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         self._optimizer.zero_grad()
@@ -63,14 +72,19 @@ class LocalLearner:
         self._optimizer.step()
         return metrics(sums, float(norm))
 
+    def loss(self, batch: Batch) -> float:
+        [passes] = plan(batch.rows, self._config.micro_batch_tokens)
+        return summed_loss(self.model, passes, batch, self.model.device)
+
     def save(self, folder: Path) -> None:
-        state = {"model": self.model.state_dict(), "optimizer": self._optimizer.state_dict()}
+        state = {"model": _trainable(self.model), "optimizer": self._optimizer.state_dict()}
         torch.save(state, folder / "learner.pt")
 
     def restore(self, folder: Path) -> None:
         state = torch.load(folder / "learner.pt", map_location="cpu")
-        self.model.load_state_dict(state["model"])
+        for name, weight in _trainable(self.model).items():
+            weight.data.copy_(state["model"][name])
         self._optimizer.load_state_dict(state["optimizer"])
 
     def export(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        self.model.save_pretrained(folder, state_dict=dict(merged_weights(self.model)))

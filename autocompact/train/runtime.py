@@ -10,6 +10,7 @@ from autocompact.policies.local import LocalSampler
 from autocompact.policies.tokens import TokenPolicy
 from autocompact.runner.runner import Attempt, Runner
 from autocompact.train.learner import Learner, LocalLearner
+from autocompact.train.lora import merged_weights
 
 
 class Runtime(Protocol):
@@ -26,7 +27,7 @@ class Runtime(Protocol):
 
 class LocalRuntime:
     def __init__(self, config: Config) -> None:
-        self.learner = LocalLearner(load_model(config, "learner"), config.learner)
+        self.learner = LocalLearner(load_model(config, "learner"), config.learner, config.seed)
         self._sampler = LocalSampler(load_model(config, "sampler"), config.policy)
         policy = TokenPolicy(load_format(config.policy), self._sampler, config.policy)
         self._runner = Runner(config, policy)
@@ -35,7 +36,7 @@ class LocalRuntime:
         return await self._runner.run(attempt)
 
     async def publish(self, version: int) -> None:
-        await self._sampler.load(dict(self.learner.model.named_parameters()), version)
+        await self._sampler.load(dict(merged_weights(self.learner.model)), version)
 
     async def close(self) -> None:
         await self._sampler.close()

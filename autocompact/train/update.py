@@ -73,6 +73,13 @@ def micro_batch_loss(
     return loss, torch.stack([loss.detach(), gap[current].abs().sum(), current.sum()])
 
 
+@torch.no_grad()
+def summed_loss(
+    model: Callable[..., Any], passes: Sequence[Sequence[Row]], batch: Batch, device: torch.device
+) -> float:
+    return sum(micro_batch_loss(model, rows, batch, device)[0].item() for rows in passes)
+
+
 def metrics(sums: torch.Tensor, grad_norm: float) -> dict[str, float | None]:
     loss, gap, measured = sums.tolist()
     return {"loss": loss, "grad_norm": grad_norm, "gap": gap / measured if measured else None}

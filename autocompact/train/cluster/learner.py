@@ -19,8 +19,10 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.models import read_model
+from autocompact.runner.cluster import own_errors
 from autocompact.train.learner import NOT_FINITE, prepare_for_training, set_learning_rate
-from autocompact.train.update import Batch, Row, metrics, micro_batch_loss, plan
+from autocompact.train.lora import merged_weights
+from autocompact.train.update import Batch, Row, metrics, micro_batch_loss, plan, summed_loss
 
 
 class RayLearner:
@@ -35,13 +37,13 @@ class RayLearner:
         self._on_all("start")
 
     def update(self, batch: Batch) -> dict[str, float | None]:
-        ranks = self.workers.world_size
-        shares = plan(batch.rows, self._config.learner.micro_batch_tokens, ranks)
-        result: dict[str, float | None]
-        result = self.workers.update(shares, [replace(batch, rows=[])] * ranks)[0]
+        result: dict[str, float | None] = self.workers.update(*self._shared_out(batch))[0]
         if not 0 <= (result["grad_norm"] or 0) < math.inf:  # DeepSpeed reports NaN as -1.
             raise UserError(NOT_FINITE)
         return result
+
+    def loss(self, batch: Batch) -> float:
+        return float(sum(self.workers.loss(*self._shared_out(batch))))
 
     def save(self, folder: Path) -> None:
         self._on_all("save", folder)
@@ -57,11 +59,14 @@ class RayLearner:
         for group in self._pool.pgs:
             remove_placement_group(group)
 
+    def _shared_out(self, batch: Batch) -> tuple[list[list[list[Row]]], list[Batch]]:
+        ranks = self.workers.world_size
+        shares = plan(batch.rows, self._config.learner.micro_batch_tokens, ranks)
+        return shares, [replace(batch, rows=[])] * ranks
+
     def _on_all(self, method: str, *arguments: object) -> None:
-        try:
+        with own_errors():
             getattr(self.workers, method)(*arguments)
-        except UserError as error:
-            raise UserError(str(getattr(error, "cause", error))) from None
 
 
 def deepspeed_config(config: Config) -> dict[str, Any]:
@@ -100,7 +105,7 @@ class LearnerWorker(Worker):  # type: ignore[misc]
         # While this object lives, transformers loads each weight straight into its shards.
         self._sharded_loading = HfDeepSpeedConfig(settings)
         self._model = read_model(self._config, torch.bfloat16 if on_gpu else torch.float32)
-        optimizer = prepare_for_training(self._model, self._config.learner)
+        optimizer = prepare_for_training(self._model, self._config.learner, self._config.seed)
         self._engine = deepspeed.initialize(
             model=self._model, optimizer=optimizer, config=settings
         )[0]
@@ -118,16 +123,23 @@ class LearnerWorker(Worker):  # type: ignore[misc]
         dist.all_reduce(sums)
         return metrics(sums, float(engine.get_global_grad_norm()))
 
+    @register(Dispatch.DP_COMPUTE)
+    def loss(self, share: list[list[Row]], batch: Batch) -> float:
+        return summed_loss(self._engine, share, batch, self._engine.device)
+
     @register(Dispatch.ONE_TO_ALL)
     def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), tag="deepspeed", save_latest=False)
+        self._engine.save_checkpoint(
+            str(folder), tag="deepspeed", save_latest=False, exclude_frozen_parameters=True
+        )
 
     @register(Dispatch.ONE_TO_ALL)
     def restore(self, folder: Path) -> None:
         shards = len([*folder.glob("deepspeed/*optim_states.pt")])
         if shards != self.world_size:
             raise UserError(f"{folder} was saved by {shards} learner GPUs, and needs as many")
-        if self._engine.load_checkpoint(str(folder), tag="deepspeed")[0] is None:
+        whole = not self._config.learner.lora_rank
+        if not self._engine.load_checkpoint(str(folder), "deepspeed", load_module_strict=whole)[0]:
             raise UserError(f"DeepSpeed cannot read the checkpoint {folder}")
 
     @register(Dispatch.ONE_TO_ALL)
@@ -159,7 +171,15 @@ class LearnerWorker(Worker):  # type: ignore[misc]
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole weights, one at a time. Every rank must walk this to its end."""
-        from deepspeed.utils import safe_get_full_fp32_param
+        return merged_weights(self._model, _gathered)
 
-        for name, parameter in self._model.named_parameters():
-            yield name, safe_get_full_fp32_param(parameter).detach().to(parameter.dtype)
+
+def _gathered(parameter: torch.Tensor) -> torch.Tensor:
+    from deepspeed import zero
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    if parameter.requires_grad:
+        master: torch.Tensor = safe_get_full_fp32_param(parameter)
+        return master.detach()
+    with zero.GatheredParameters(parameter):  # A frozen weight has no float32 master.
+        return parameter.detach().clone()

@@ -1,0 +1,55 @@
+"""What the loop asks a judge before a proposal is acted on, and what it gets back."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from autocompact.episode import Episode, Exchange, Message, ReviewPoint, ToolCall, ToolSchema
+
+
+class Question(Struct, frozen=True):
+    """All that a judge can know: what the policy saw, and what it proposes."""
+
+    episode: str
+    turn: int
+    tools: list[ToolSchema]
+    context: list[Message]
+    earlier_points: list[ReviewPoint | None]  # For each message of the context.
+    proposal: Message
+    point: ReviewPoint
+
+
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    """With neither content nor calls it keeps the proposal; otherwise they replace it."""
+
+    reason: str
+    content: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    off_track: bool = False  # A continuation that no correction would mend.
+
+    @property
+    def corrects(self) -> bool:
+        return bool(self.content or self.calls)
+
+
+Reviewer = Callable[[Question], Awaitable[Verdict]]
+
+
+def question(episode: Episode, exchange: Exchange, continuation_turns: int) -> Question:
+    point: ReviewPoint = "trigger"
+    since = episode.steps_since_compaction
+    if exchange.call.purpose == "summary":
+        point = "summary"
+    elif since is not None and since < continuation_turns:
+        point = "continuation"
+    context = episode.resolve(exchange.call.context)
+    points = {each.reply: each.review.point for each in episode.exchanges if each.review}
+    return Question(
+        episode=episode.start.id,
+        turn=len(episode.exchanges),
+        tools=episode.start.tools,
+        context=context,
+        earlier_points=[points.get(message) for message in context],
+        proposal=exchange.reply,
+        point=point,
+    )

@@ -1,0 +1,96 @@
+"""A vLLM server that the job starts for itself, on loopback, and that ends with it."""
+
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx2
+from msgspec.structs import replace
+
+from autocompact.config import Config
+from autocompact.errors import UserError
+from autocompact.files import find_model
+from autocompact.policies.tokens import Piece, Request
+from autocompact.policies.vllm import VllmSampler
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 7200  # It may have to download the weights.
+_ENDING_SECONDS = 60
+
+
+def server_command(config: Config, port: int) -> list[str]:
+    policy = config.policy
+    options = {
+        "host": "127.0.0.1",
+        "port": port,
+        "served-model-name": policy.model,
+        "tokenizer": find_model(policy.tokenizer or policy.model),
+        "max-model-len": config.context.window,
+        "tensor-parallel-size": config.cluster.tensor_parallel,
+        "logprobs-mode": "processed_logprobs",
+    }
+    flags = ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
+    listed = [f"--{name}={value}" for name, value in options.items()]
+    return ["vllm", "serve", find_model(policy.model), *listed, *flags, *policy.server_args]
+
+
+class ServedSampler(VllmSampler):
+    def __init__(self, config: Config) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        key = secrets.token_hex()  # Other users of the machine can reach loopback too.
+        super().__init__(replace(config.policy, url=f"http://127.0.0.1:{port}/v1"), key)
+        self._log = Path(config.out, "logs", f"vllm.{socket.gethostname()}.{port}.log")
+        self._log.parent.mkdir(exist_ok=True)
+        log.info("starting vLLM; its log is %s", self._log)
+        variables = os.environ | {"VLLM_API_KEY": key, "VLLM_NO_USAGE_STATS": "1"}
+        variables.pop(config.judge.api_key_env, None)
+        with self._log.open("ab") as output:
+            self._server = subprocess.Popen(
+                ["setpriv", "--pdeathsig", "TERM", *server_command(config, port)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=variables,
+            )
+        try:
+            self._wait_until_healthy(port)
+        except BaseException:
+            self._stop()
+            raise
+
+    async def sample(self, request: Request) -> Piece:
+        self._check_alive()
+        return await super().sample(request)
+
+    async def close(self) -> None:
+        await super().close()
+        self._stop()
+
+    def _wait_until_healthy(self, port: int) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            self._check_alive()
+            with suppress(httpx2.TransportError):
+                if httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                    return
+            time.sleep(0.2)
+        raise UserError(f"vLLM did not start in {_START_SECONDS} s: see {self._log}")
+
+    def _check_alive(self) -> None:
+        if (code := self._server.poll()) is not None:
+            last = self._log.read_text(errors="replace").strip()[-300:]
+            raise UserError(f"vLLM ended with code {code} (see {self._log}): {last}")
+
+    def _stop(self) -> None:
+        self._server.terminate()
+        try:
+            self._server.wait(_ENDING_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._server.kill()

@@ -1,0 +1,59 @@
+"""Copies of a fixed model on the cluster's GPUs, reached through Ray alone."""
+
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from autocompact.config import Config
+from autocompact.errors import UserError
+from autocompact.hashing import derive_seed
+from autocompact.policies.load import load_sampler
+from autocompact.policies.tokens import Piece, Request, Sampler
+from autocompact.runner.cluster import own_errors
+
+
+class Replica:
+    _sampler: Sampler
+
+    async def start(self, config: Config) -> None:
+        self._sampler = load_sampler(config)
+
+    async def sample(self, request: Request) -> Piece:
+        return await self._sampler.sample(request)
+
+    async def close(self) -> None:
+        await self._sampler.close()
+
+
+class Replicas:
+    """A sampler that can be handed to any actor."""
+
+    def __init__(self, config: Config) -> None:
+        cluster = config.cluster
+        each = cluster.tensor_parallel if config.policy.backend == "vllm" else 1
+        actor: Any = ray.remote(Replica).options(num_gpus=each, max_concurrency=1_000_000)
+        count = cluster.sampler_nodes * cluster.sampler_gpus // each
+        self._replicas = [actor.remote() for _ in range(count)]
+        try:
+            with own_errors():
+                ray.get([replica.start.remote(config) for replica in self._replicas])
+        except RayActorError as error:
+            raise UserError(f"a replica died as it started: {error}") from None
+
+    async def sample(self, request: Request) -> Piece:
+        """An episode keeps to one replica, for its prefix cache."""
+        replica = self._replicas[derive_seed(request.session) % len(self._replicas)]
+        try:
+            with own_errors():
+                piece: Piece = await replica.sample.remote(request)
+        except RayActorError as error:
+            raise UserError(f"a replica died; submit again to resume: {error}") from None
+        return piece
+
+    async def close(self) -> None:
+        for replica in self._replicas:
+            with suppress(RayActorError):
+                await replica.close.remote()
+            ray.kill(replica)

@@ -1,0 +1,48 @@
+"""Metrics in Weights & Biases, if the recipe names a project."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autocompact.config import Config
+from autocompact.errors import UserError
+from autocompact.files import write_atomically
+
+Tracker = Callable[[dict[str, Any]], None]
+
+
+@contextmanager
+def tracking(config: Config) -> Iterator[Tracker]:
+    """A resumed job goes on in the same W&B run."""
+    settings, folder = config.wandb, Path(config.out)
+    if not settings.project:
+        yield lambda metrics: None
+        return
+
+    import wandb
+
+    if not (identity := folder / ".wandb-id").exists():
+        write_atomically(identity, secrets.token_hex(8).encode())
+    try:
+        run = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or folder.name,
+            id=identity.read_text(),
+            resume="allow",
+            dir=folder,
+            config=msgspec.to_builtins(config),
+            settings=wandb.Settings(console="off"),
+        )
+    except wandb.Error as error:
+        raise UserError(f"W&B did not start (WANDB_MODE=offline needs no key): {error}") from None
+    with run:
+        # W&B's own step may not go back, and ours does when a job resumes from a checkpoint.
+        run.define_metric("*", step_metric="step")
+        yield lambda metrics: run.log(
+            {k: v for k, v in metrics.items() if isinstance(v, int | float)}
+        )
