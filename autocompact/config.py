@@ -134,7 +134,7 @@ class JudgeConfig(Section):
     attempts: Annotated[int, Meta(ge=1, le=8)] = 3  # Requests for one valid verdict.
     temperature: NotNegative | None = None  # Unset: not sent.
     reasoning_effort: str | None = None  # Unset: not sent.
-    timeout: Positive = 900  # Seconds to wait for a reply, or for a rate limit to pass.
+    timeout: Positive = 900  # Seconds to wait for a reply, or for a rate limit or outage.
     prices: PricesConfig = field(default_factory=PricesConfig)
     max_usd: NotNegative | None = None  # The job stops before its judge can cost more.
 

@@ -88,11 +88,24 @@ def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(32)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{path}, row {number}", row
-    except pyarrow.ArrowException as error:
+        file = pyarrow.parquet.ParquetFile(path)
+        kind = pyarrow.struct(file.schema_arrow)
+        rows = (row for batch in file.iter_batches(32) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"{path}, row {number}", _with_json_decoded(row, kind)
+    except (pyarrow.ArrowException, msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def _with_json_decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects of varying shape in JSON columns, at any depth."""
+    if value is None or "arrow.json" not in str(kind):
+        return value
+    if isinstance(value, dict):
+        return {key: _with_json_decoded(item, kind[key].type) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    return msgspec.json.decode(value)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

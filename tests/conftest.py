@@ -2,19 +2,21 @@ import json
 import os
 import shutil
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distribution
 
 import pytest
 from hypothesis import HealthCheck, settings
 from images import CALC_IMAGE, build_calc, own_daemon
-from support import SMOLLM, needs, shared
+from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, shared
 
+from autocompact.cli import main
 from autocompact.config import PolicyConfig
 from autocompact.formats.chat import ChatFormat
 from autocompact.formats.load import load_format
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -75,6 +77,13 @@ def practice():
 
 
 @pytest.fixture(scope="session")
+def collection(tmp_path_factory):
+    run = tmp_path_factory.mktemp("collection")
+    assert main(["run", "collect", *PRACTICE, *RULE_JUDGE, "tasks.limit=30", f"out={run}"]) == 0
+    return run
+
+
+@pytest.fixture(scope="session")
 def smollm():
     from huggingface_hub import snapshot_download
 
@@ -104,21 +113,27 @@ def backend(request, daemon, monkeypatch):
 
 @pytest.fixture
 def serve():
-    """Starts a loopback server from `answer(path, body) -> (status, body)`; gives its URL."""
+    """Starts a loopback server from `answer(path, body) -> (status, body[, headers])`.
+
+    It gives the URL, and keeps each request's path and key in `serve.keys`.
+    """
     servers = []
 
     def start(answer):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                status, response = answer(self.path, request)
+                start.keys.append((self.path, self.headers["Authorization"]))
+                status, response, *headers = answer(self.path, request)
                 content = json.dumps(response).encode()
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(content)))
-                self.send_header("Retry-After-Ms", "1")
-                self.end_headers()
-                self.wfile.write(content)
+                for name, value in (headers[0] if headers else {"Retry-After-Ms": "1"}).items():
+                    self.send_header(name, value)
+                with suppress(ConnectionError):
+                    self.end_headers()
+                    self.wfile.write(content)
 
             def log_message(self, *arguments):
                 pass
@@ -127,6 +142,7 @@ def serve():
         threading.Thread(target=servers[-1].serve_forever, args=[0.01], daemon=True).start()
         return f"http://127.0.0.1:{servers[-1].server_port}/v1"
 
+    start.keys = []
     yield start
     for server in servers:
         server.shutdown()

@@ -31,5 +31,6 @@ def exact_gradient(model, batch):
                 ratios.append(math.exp(logprob.item() - row.logprobs[place]))
                 loss = loss - advantage * min(ratios[-1], 2) * logprob / batch.tokens
     loss.backward()
-    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradient = torch.cat([parameter.grad.flatten() for parameter in trained])
     return loss.item(), gradient, ratios

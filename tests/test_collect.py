@@ -1,9 +1,19 @@
-import pytest
-from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play
+"""From a judged episode to the ids that SFT trains on."""
 
-from autocompact.collect.judge import Verdict, reviewer
+import copy
+
+import pytest
+from support import COMPACT, FIX, SUBMIT, SUMMARY, Script, bash, play
+
+from autocompact.agent.review import Verdict
+from autocompact.collect.judge import CheckedRules
+from autocompact.collect.protocol import Rules
+from autocompact.config import ContextConfig
+from autocompact.data.encode import encode
+from autocompact.data.examples import Example
+from autocompact.data.select import Dropped, select
 from autocompact.errors import InfrastructureError
-from autocompact.train.sft import examples
+from autocompact.formats.chat import ChatFormat
 
 KEEP = Verdict("fine")
 
@@ -14,10 +24,28 @@ class ScriptedJudge:
 
     async def review(self, point, context, proposal):
         self.seen.append((point, [message.content for message in context]))
-        verdict = self.verdicts.pop(0)
+        verdict = self.verdicts.pop(0) if self.verdicts else KEEP
         if isinstance(verdict, Exception):
             raise verdict
         return verdict
+
+
+async def judged(out, chat, proposals, judge=None, **settings):
+    reviewer = CheckedRules(judge or ScriptedJudge(), Rules(ContextConfig(), len))
+    settings = {"context": {"keep_turns": 0}, "judge": {"continuation_turns": 1}} | settings
+    return await play(out, chat, proposals, reviewer=reviewer, **settings)
+
+
+def encoded(episode, chat, **options):
+    return [encode(item, chat, **options) for item in select(episode) if isinstance(item, Example)]
+
+
+def trained_ids(rows):
+    return [i for row in rows for i, flag in zip(row.ids, row.mask, strict=True) if flag]
+
+
+def drops(episode):
+    return [(d.example[-1], d.reason, d.turn) for d in select(episode) if isinstance(d, Dropped)]
 
 
 async def corrected_episode(out, chat):
@@ -27,12 +55,8 @@ async def corrected_episode(out, chat):
         Verdict("SECRET REASON", calls=(COMPACT,)),
         Verdict("SECRET REASON", SUMMARY),
         Verdict("SECRET REASON", calls=(FIX,)),
-        KEEP,
-        KEEP,
     )
-    context = {"keep_turns": 0}
-    episode, script = await play(out, chat, proposals, reviewer=reviewer(judge, 1), context=context)
-    return episode, script, judge
+    return *await judged(out, chat, proposals, judge), judge
 
 
 async def test_only_the_final_action_runs_and_both_versions_are_stored(tmp_path, qwen):
@@ -49,38 +73,106 @@ async def test_only_the_final_action_runs_and_both_versions_are_stored(tmp_path,
     assert not any(text in prompts for text in ("rejected", "vague", "SECRET"))
 
 
-async def test_sft_trains_on_the_corrected_trajectory_as_the_policy_saw_it(tmp_path, qwen):
+async def test_sft_trains_on_the_corrected_trajectory_or_on_its_corrections(tmp_path, qwen):
     episode, script, _ = await corrected_episode(tmp_path, qwen)
-    first, second = rows = examples([episode], qwen)
-    assert first.ids == script.requests[2].prompt + script.ids(SUMMARY)
-    assert second.ids == script.requests[5].prompt + script.ids(SUBMIT)
-    trained = [i for row in rows for i, weight in zip(row.ids, row.weights, strict=True) if weight]
+    first, second = rows = encoded(episode, qwen)
+    assert list(first.ids) == script.requests[2].prompt + script.ids(SUMMARY)
+    assert list(second.ids) == script.requests[5].prompt + script.ids(SUBMIT)
     well_formed = [bash("echo explored"), COMPACT, SUMMARY, FIX, SUBMIT]
-    assert trained == [i for reply in well_formed for i in script.ids(reply)]
+    assert trained_ids(rows) == [i for reply in well_formed for i in script.ids(reply)]
+    corrections = encoded(episode, qwen, corrections_only=True)
+    assert trained_ids(corrections) == [i for reply in well_formed[1:4] for i in script.ids(reply)]
 
 
-async def test_an_episode_of_another_tokenizer_is_tokenized_for_this_one(tmp_path, qwen, practice):
+async def test_trained_ids_are_the_rollout_s_whatever_the_template_would_write(tmp_path, qwen):
+    split = qwen.encode_text("re") + qwen.encode_text("turn")
+    untidy = (
+        "Both.\n<function=bash>\n<parameter=command>echo 1</parameter></function>\n</tool_call> "
+    )
+    parallel = (bash("echo '<|im_end|>'"), bash("echo 2"))
+    proposals = [untidy, split + Script(qwen, []).ids(parallel), bash("ls"), "vague", bash("pwd")]
+    proposals += [(bash("echo 3"), COMPACT), f"\n{SUMMARY} ", (FIX, SUBMIT)]
+    verdicts = [KEEP, KEEP, Verdict("r", calls=(COMPACT,)), Verdict("r", SUMMARY)]
+    judge = ScriptedJudge(*verdicts, Verdict("r", "Twice.", (bash("echo a"), bash("echo b"))))
+    episode, script = await judged(tmp_path, qwen, proposals, judge, context={"keep_turns": 2})
+    rows, replies = encoded(episode, qwen), [exchange.reply.ids for exchange in episode.exchanges]
+    assert [list(row.ids) for row in rows] == [
+        script.requests[last].prompt + replies[last] for last in (3, 6, 7)
+    ]
+    assert trained_ids(rows) == [i for reply in replies for i in reply]
+    assert (
+        qwen.decode(rows[1].ids).count(untidy) == 1
+    )  # Carried as it was sampled, and not trained.
+    respelled = [qwen.reply(exchange.reply) != exchange.reply.ids for exchange in episode.exchanges]
+    assert respelled[:2] == [True, True]
+
+
+async def test_an_episode_of_another_tokenizer_or_template_is_tokenized_for_this_one(
+    tmp_path, qwen, practice
+):
+    def content(episode, **options):
+        return [(row.ids, row.mask, row.recorded) for row in encoded(episode, qwen, **options)]
+
+    reworded = copy.copy(qwen.tokenizer)
+    reworded.chat_template = "Hello." + reworded.chat_template
     native, _, _ = await corrected_episode(tmp_path / "native", qwen)
-    foreign, _, _ = await corrected_episode(tmp_path / "foreign", practice)
-    assert examples([foreign], qwen) == examples([native], qwen)
+    for name, chat in (("tokenizer", practice), ("template", ChatFormat(reworded))):
+        foreign, _, _ = await corrected_episode(tmp_path / name, chat)
+        for only in (False, True):
+            expected = [
+                (ids, mask, False) for ids, mask, _ in content(native, corrections_only=only)
+            ]
+            assert content(foreign, corrections_only=only) == expected
+
+
+LOOK, OTHER = bash("cat calc.py"), bash("ls")
+
+
+@pytest.mark.parametrize(
+    ("proposals", "verdicts", "expected"),
+    [
+        ([LOOK, COMPACT, SUMMARY, OTHER], [], []),
+        (["no call", LOOK], [], [("0", "malformed_request", 1)]),
+        ([LOOK, COMPACT, "no heading", OTHER], [], [("0", "malformed_summary", 3)]),
+        ([LOOK, COMPACT, OTHER, OTHER], [], [("0", "malformed_summary", 3)]),
+        ([LOOK, COMPACT, SUMMARY + " x" * 3000, OTHER], [], [("0", "malformed_summary", 3)]),
+        ([LOOK, COMPACT, SUMMARY, COMPACT, SUMMARY, OTHER], [], [("1", "summary_loop", None)]),
+        ([LOOK, COMPACT, SUMMARY, LOOK], [], [("1", "off_track_continuation", None)]),
+        ([LOOK, FIX, COMPACT, SUMMARY, LOOK], [], []),
+        (
+            [LOOK, COMPACT, SUMMARY, OTHER],
+            [KEEP] * 3 + [Verdict("lost", off_track=True)],
+            [("1", "off_track_continuation", None)],
+        ),
+    ],
+)
+async def test_each_drop_has_its_reason(tmp_path, qwen, proposals, verdicts, expected):
+    episode, _ = await judged(tmp_path, qwen, [*proposals, SUBMIT], ScriptedJudge(*verdicts))
+    assert drops(episode) == expected
+
+
+async def test_a_segment_of_malformed_replies_is_no_example(tmp_path, qwen):
+    episode, _ = await judged(tmp_path, qwen, ["no call"], limits={"steps": 1})
+    assert drops(episode) == [("0", "malformed_request", 1), ("0", "nothing_to_train", None)]
 
 
 @pytest.mark.parametrize(
     "verdicts",
     [
-        [Verdict("no compaction yet", calls=(FIX,))],
         [KEEP, Verdict("no heading", "notes")],
         [KEEP, KEEP, Verdict("no call", "prose")],
+        [KEEP, KEEP, KEEP, Verdict("no compaction", calls=(FIX,))],
     ],
 )
 async def test_a_verdict_outside_the_protocol_is_an_error_and_no_data(tmp_path, qwen, verdicts):
-    review = reviewer(ScriptedJudge(*verdicts), 1)
-    episode, _ = await play(tmp_path, qwen, [COMPACT, SUMMARY, SUBMIT], reviewer=review)
+    proposals = [COMPACT, SUMMARY, LOOK, SUBMIT]
+    episode, _ = await judged(tmp_path, qwen, proposals, ScriptedJudge(*verdicts))
     assert "broke the protocol" in episode.failures[0]
-    assert (episode.outcome, examples([episode], qwen)) == ("error", [])
+    assert (episode.outcome, encoded(episode, qwen)) == ("error", [])
+    assert {reason for _, reason, _ in drops(episode)} == {"unfinished_episode"}
 
 
 async def test_a_failed_judge_is_asked_again_without_a_new_proposal(tmp_path, qwen):
-    review = reviewer(ScriptedJudge(InfrastructureError("down"), KEEP), 1)
-    episode, script = await play(tmp_path, qwen, [(FIX, SUBMIT)], reviewer=review, retries=1)
+    judge = ScriptedJudge(InfrastructureError("down"))
+    episode, script = await judged(tmp_path, qwen, [(FIX, SUBMIT)], judge, retries=1)
     assert (len(script.requests), episode.outcome) == (1, "resolved")

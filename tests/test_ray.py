@@ -61,9 +61,9 @@ def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, prac
     assert updates[0]["gap"] < 1e-4
 
 
-def test_two_zero3_ranks_match_one_process(tmp_path):
-    output = on_a_ray_head(sys.executable, "tests/ray_learner_check.py", tmp_path)
-    assert "two ranks match one process" in output
+def test_zero3_annotation_and_sft(tmp_path):
+    pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}/inner"
+    assert "3 passed" in on_a_ray_head(*pytest, "tests/on_ray.py")
 
 
 def test_the_published_recipe_passes_verl_s_rollout_config():

@@ -8,8 +8,8 @@ from autocompact.runner.folder import locked
 
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda p: p.stem)
 def test_every_recipe_passes_a_dry_run(path, tmp_path, capsys):
-    (tmp_path / "manifest.json").touch()
-    blanks = [*PRACTICE, "judge.rules=a:B", f"sft.data={tmp_path}"] * ("???" in path.read_text())
+    (data := tmp_path / "examples.jsonl").touch()
+    blanks = [*PRACTICE, "judge.rules=a:B", f"sft.data={data}"] * ("???" in path.read_text())
     assert main(["run", path.stem, "--dry-run", *blanks, f"out={tmp_path}/run"]) == 0
     assert "job:" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
@@ -28,6 +28,8 @@ def test_the_training_recipes_hold_the_published_settings():
     )
     sft = load_recipe(ROOT / "recipes/sft_cold_start.yaml", ["sft.data=x"])[0].config.sft
     assert (sft.epochs, sft.batch_size, sft.learning_rate) == (2, 8, 5e-7)
+    annotation = load_recipe(ROOT / "recipes/annotate_swerebench.yaml")[0].config
+    assert (annotation.tasks.source, annotation.tasks.limit) == ("swe_rebench", 379)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +67,13 @@ def test_the_training_recipes_hold_the_published_settings():
         ("quickstart tasks.source=practice_train", "set practice_train: practice-train-0, pr"),
         ("quickstart stages.collect.judge.rules=absent:Judge", "judge.rules"),
         ("quickstart stages.grpo.grpo.epochs=1 stages.grpo.tasks.limit=3", "grpo.epochs"),
+        ("annotate_swerebench judge.model=''", "set judge.model"),
+        ("annotate_swerebench judge.url=http://me:key@localhost/v1", "judge.api_key_env"),
+        ("annotate_swerebench judge.prices.input=0 judge.prices.output=0", "judge.prices"),
+        ("annotate_swerebench judge.protocol=README.md", "must name a version"),
+        ("annotate_swerebench judge.api=completions", "use chat, responses, terminal"),
+        ("annotate_swerebench", "`vllm` is not on PATH"),
+        ("sft_cold_start sft.data=absent", "absent is neither"),
         ("grpo_swegym out=relative", "absolute path"),
         ("grpo_swegym policy.backend=chat", "token ids"),
     ],

@@ -1,13 +1,16 @@
 import copy
 import math
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from exact import exact_gradient, random_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from support import tiny_model
+from transformers import AutoModelForCausalLM
 
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
@@ -23,7 +26,8 @@ def test_the_gradient_is_exact_however_the_batch_is_cut(seed, budget, moe, recom
     model, batch = tiny_model(moe), random_batch(seed)
     loss, expected, ratios = exact_gradient(copy.deepcopy(model), batch)
     config = LearnerConfig(budget, max_grad_norm=1e9, gradient_checkpointing=recompute)
-    result = LocalLearner(model, config).update(batch)
+    with patch("autocompact.train.update._CHUNK_LOGITS", 32 * budget):
+        result = LocalLearner(model, config).update(batch)
     gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
     assert (gradient - expected).norm() <= 1e-5 * expected.norm()
     assert result["loss"] == pytest.approx(loss, abs=1e-5)
@@ -72,6 +76,28 @@ def test_a_restored_learner_continues_exactly(tmp_path):
     second.restore(tmp_path)
     assert first.update(random_batch(1)) == second.update(random_batch(1))
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_mixture_of_experts_is_saved_under_the_names_that_vllm_reads(tmp_path, lora):
+    """The names are those of `Qwen3MoeModel.load_weights` in vLLM 0.24."""
+    tiny_model(moe=True).save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    learner = LocalLearner(model, LearnerConfig(lora_rank=lora))
+    learner.update(random_batch(0))
+    learner.export(tmp_path / "trained")
+    parts = [f"self_attn.{name}_proj" for name in "qkvo"] + ["self_attn.q_norm", "self_attn.k_norm"]
+    parts += [f"mlp.experts.{n}.{name}_proj" for n in range(4) for name in ("gate", "up", "down")]
+    parts += ["mlp.gate", "input_layernorm", "post_attention_layernorm"]
+    names = [f"model.layers.{layer}.{part}" for layer in (0, 1) for part in parts]
+    names += ["model.embed_tokens", "model.norm", "lm_head"]
+    saved = load_file(tmp_path / "trained/model.safetensors")
+    assert saved.keys() == {f"{name}.weight" for name in names}
+    ids, loaded = (
+        torch.tensor([[1, 2, 3]]),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "trained"),
+    )
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-5)
 
 
 def test_a_gradient_that_is_not_finite_stops_training():

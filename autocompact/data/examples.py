@@ -98,18 +98,19 @@ def _example(row: Any) -> Example:
     tools = msgspec.convert(_decoded(fields.get("tools", [])), list[Any])
     fields["tools"] = [_without_nulls(_decoded(tool)) for tool in tools]
     fields["id"] = str(fields.get("id", ""))
-    if "ids_for" not in fields:  # Another tool's row, in which these names may mean anything.
+    foreign = fields.get("format") != FORMAT_VERSION
+    if foreign:  # In another tool's row, our other names may mean anything.
         fields = {key: fields[key] for key in ("id", "task", "messages", "tools") if key in fields}
     example = msgspec.convert(fields, Example, strict=False)
     _check(example)
     for call in (call for turn in example.messages for call in turn.tool_calls or ()):
         given = json_arguments(call.function.arguments)
-        call.function.arguments = {k: value for k, value in given.items() if value is not None}
+        call.function.arguments = _without_nulls(given) if foreign else given
     return example
 
 
 def _turn(message: Any) -> dict[str, Any]:
-    fields = _fields(_decoded(message))
+    fields = _fields(message)
     fields["role"] = str(fields.get("role")).lower()
     fields.pop("name", None)
     if isinstance(parts := fields.get("content"), list):
@@ -142,7 +143,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _decoded(value: Any) -> Any:
-    """Parquet holds objects of varying shape as JSON text."""
+    """Many data sets store their tools as JSON text."""
     return msgspec.json.decode(value) if isinstance(value, str) else value
 
 

@@ -1,5 +1,6 @@
 """Requests to an OpenAI-compatible server, and whose fault each kind of failure is."""
 
+import logging
 import os
 import re
 from contextlib import suppress
@@ -15,6 +16,7 @@ from autocompact.episode import Usage
 from autocompact.errors import InfrastructureError, Stopped, UserError
 from autocompact.policies.base import WindowExceeded
 
+log = logging.getLogger(__name__)
 Shape = TypeVar("Shape")
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
@@ -48,7 +50,7 @@ class Endpoint:
     def __init__(self, config: PolicyConfig | JudgeConfig, key: str | None = None) -> None:
         self._model, self._url, self._patience = config.model, config.url, config.timeout
         self._key = key or os.environ.get(config.api_key_env, "").strip()
-        self._resends = isinstance(config, PolicyConfig)  # A judge accounts for each sending.
+        self._is_judge, self._has_answered = isinstance(config, JudgeConfig), False
         # The client's own retries would repeat a request for which there is no quota.
         self._client = openai.AsyncOpenAI(
             base_url=config.url, api_key=self._key or "none", timeout=config.timeout, max_retries=0
@@ -85,6 +87,7 @@ class Endpoint:
                 body={"model": self._model, **body},
                 cast_to=httpx2.Response,
             )
+            self._has_answered = True
             return msgspec.json.decode(raw.content, type=shape), raw.elapsed.total_seconds()
         except openai.APIStatusError as error:
             raise self._blame(error) from None
@@ -99,14 +102,21 @@ class Endpoint:
         if isinstance(error, openai.APIStatusError):
             passing = error.status_code in (408, 409, 429) or error.status_code >= 500
             return passing and error.code not in _NO_QUOTA
-        return isinstance(error, openai.APIError) and (self._resends or _never_arrived(error))
+        # A judge must account for each request that may have arrived.
+        return _never_arrived(error) if self._is_judge else isinstance(error, openai.APIError)
 
     def _stop(self, state: tenacity.RetryCallState) -> bool:
-        """A rate limit is waited out for as long as a reply would be."""
+        """A rate limit, or the outage of a judge that did work, is waited out like a reply."""
         if state.idle_for + state.upcoming_sleep > self._patience:
             return True
-        limited = isinstance(state.outcome and state.outcome.exception(), openai.RateLimitError)
-        return not limited and state.attempt_number >= _ATTEMPTS
+        error = state.outcome.exception() if state.outcome else None
+        if not (
+            isinstance(error, openai.RateLimitError) or (self._is_judge and self._has_answered)
+        ):
+            return state.attempt_number >= _ATTEMPTS
+        if error and state.attempt_number == _ATTEMPTS:
+            log.warning("trying for up to %g s: %s", self._patience, self._describe(error))
+        return False
 
     def _blame(self, error: openai.APIStatusError) -> Exception:
         text = self._describe(error)
@@ -118,7 +128,7 @@ class Endpoint:
             return UserError(text)
         return InfrastructureError(text)
 
-    def _describe(self, error: Exception) -> str:
+    def _describe(self, error: BaseException) -> str:
         text = str(error).replace(self._key, "[key]") if self._key else str(error)
         return f"{self._url or self.host}: {text[:500]}"
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 MAX_RATIO = 2.0
+_CHUNK_LOGITS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -60,17 +64,25 @@ def micro_batch_loss(
     targets = needed.nonzero()[:, 0]
     # Padding is on the right, where causal attention never looks.
     logits = model(input_ids=ids, logits_to_keep=targets - 1, use_cache=False).logits
-    logprobs = -torch.nn.functional.cross_entropy(
-        (logits.float() / batch.temperature).flatten(0, 1),
-        ids[:, targets].flatten(),
-        reduction="none",
-    ).view(len(rows), -1)
+    logprobs = _logprobs(logits, ids[:, targets], batch.temperature)
     weights, current = weights[:, targets], current[:, targets]
     gap = torch.zeros_like(logprobs)
     if rows[0].logprobs is not None:
         gap = logprobs.detach() - padded([row.logprobs for row in rows], torch.float32)[:, targets]
     loss = -(weights * gap.exp().clamp(max=MAX_RATIO) * logprobs).sum() / batch.tokens
     return loss, torch.stack([loss.detach(), gap[current].abs().sum(), current.sum()])
+
+
+def _logprobs(logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
+    """In chunks: float32 copies of a long example's logits would take tens of gigabytes."""
+
+    def losses(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return cross_entropy(logits.float() / temperature, ids, reduction="none")
+
+    size = max(1, _CHUNK_LOGITS // logits.shape[-1])
+    compute = losses if ids.numel() <= size else partial(checkpoint, losses, use_reentrant=False)
+    parts = map(compute, logits.flatten(0, 1).split(size), ids.flatten().split(size))
+    return -torch.cat(list(parts)).view_as(ids)
 
 
 @torch.no_grad()

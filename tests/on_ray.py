@@ -1,0 +1,112 @@
+"""Tests that test_ray.py runs on one Ray head, in its network namespace."""
+
+import copy
+import os
+import signal
+import sys
+
+import pytest
+import ray
+import torch
+from exact import exact_gradient, random_batch
+from judge_server import JudgeServer, revised, ruling
+from support import PRACTICE, make_config, read_json, read_lines, tiny_model
+from transformers import AutoModelForCausalLM
+
+from autocompact.cli import main
+from autocompact.collect.protocol import SUMMARY_PARTS
+from autocompact.runner.cluster import join_cluster
+from autocompact.runner.folder import read_episodes
+from autocompact.train.learner import LocalLearner
+from autocompact.train.lora import merged_weights
+
+CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
+ON_RAY = ["runtime=ray", CLUSTER, "cluster={tensor_parallel: 1, episode_workers: 2}"]
+
+
+def first_gradient(worker):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    trained = [weight for weight in worker._model.parameters() if weight.requires_grad]
+    return 10 * torch.cat([safe_get_full_optimizer_state(w, "exp_avg").flatten() for w in trained])
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path, lora):
+    model = tiny_model(moe=True)
+    model.save_pretrained(tmp_path / "start")
+    # Five rows: three passes on each rank, one of them padding.
+    learner = {"micro_batch_tokens": 1, "max_grad_norm": 1e9, "lora_rank": lora}
+    settings = {"policy": {"model": str(tmp_path / "start")}, "learner": learner}
+    config = make_config(
+        tmp_path, job="sft", cluster={"device": "cpu", "learner_gpus": 2}, **settings
+    )
+    join_cluster(config)
+    from autocompact.train.cluster.learner import RayLearner
+
+    ranks, local = RayLearner(config), LocalLearner(model, config.learner)
+    loss, gradient, _ = exact_gradient(copy.deepcopy(model), random_batch(0))
+    assert ranks.loss(random_batch(0)) == pytest.approx(loss, rel=1e-4)
+    results = [ranks.update(random_batch(0))]
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    theirs, _ = ray.get([w.__ray_call__.remote(first_gradient) for w in ranks.workers.workers])
+    print("relative error of the gradient:", (theirs - gradient).norm() / gradient.norm())
+    assert (theirs - gradient).norm() <= 1e-5 * gradient.norm()
+    ranks.save(tmp_path / "checkpoint")
+    results += [ranks.update(random_batch(seed)) for seed in (1, 2)]
+    for seed, result in enumerate(results):
+        assert result == pytest.approx(local.update(random_batch(seed)), rel=1e-3)
+    ranks.export(tmp_path / "unbroken")
+    ranks.close()
+
+    resumed = RayLearner(config)
+    resumed.restore(tmp_path / "checkpoint")
+    assert [resumed.update(random_batch(seed)) for seed in (1, 2)] == results[1:]
+    resumed.export(tmp_path / "resumed")
+    resumed.close()
+    first, second = (tmp_path / name / "model.safetensors" for name in ("unbroken", "resumed"))
+    assert first.read_bytes() == second.read_bytes()
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
+    torch.testing.assert_close(trained.state_dict(), dict(merged_weights(model)), rtol=0, atol=2e-4)
+
+
+def kill_an_episode_worker():
+    actors = ray._private.state.actors().values()
+    pids = [
+        a["Pid"] for a in actors if (a["ActorClassName"], a["State"]) == ("EpisodeWorker", "ALIVE")
+    ]
+    os.kill(pids[0], signal.SIGKILL)
+
+
+def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):
+    def decide(entries):
+        if len(judge.requests) == 25:
+            kill_an_episode_worker()
+        if entries[-1]["point"] == "summary":
+            return revised(**dict.fromkeys(SUMMARY_PARTS, "."))
+        return ruling(
+            "compact" if len(entries) == 5 and entries[-1]["point"] == "trigger" else "keep"
+        )
+
+    judge, collection = JudgeServer(serve, decide), tmp_path / "collection"
+    words = ["run", "annotate_swerebench", *PRACTICE, *ON_RAY, *judge.settings(), "tasks.limit=16"]
+    words += ["policy.backend=local", "context={window: 400, summary_tokens: 140}", "concurrency=4"]
+    words += ["limits.steps=4", f"out={collection}"]
+    assert main([*words, "judge.max_usd=0.6"]) == 2
+    assert (
+        len(judge.requests) > 25 and read_json(collection / "data/card.json")["spend"]["usd"] < 0.6
+    )
+    assert main(words) == 0
+    episodes = list(read_episodes(collection))
+    assert len(episodes) == 16 and all(episode.grade for episode in episodes)
+    assert len(judge.requests) == sum(len(episode.exchanges) for episode in episodes)
+
+    sft = ["run", "sft_cold_start", "policy.model=practice_base", "threads=1"]
+    sft += [f"sft={{data: {collection}, learning_rate: 1e-4, check_tasks: 2, validate_every: 2}}"]
+    assert main([*sft, *ON_RAY, f"out={tmp_path}/ray", "cluster.episode_workers=1"]) == 0
+    assert main([*sft, "runtime=local", f"out={tmp_path}/local", "sft.check_tasks=0"]) == 0
+    on_ray, local = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("ray", "local"))
+    assert on_ray == [pytest.approx(update, rel=1e-3) for update in local]
+    check = read_json(tmp_path / "ray/summary.json")["check"]
+    assert (check["episodes"], check["errors"]) == (2, 0)
