@@ -93,9 +93,9 @@ def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):
     words = ["run", "annotate_swerebench", *PRACTICE, *ON_RAY, *judge.settings(), "tasks.limit=16"]
     words += ["policy.backend=local", "context={window: 400, summary_tokens: 140}", "concurrency=4"]
     words += ["limits.steps=4", f"out={collection}"]
-    assert main([*words, "judge.max_usd=0.6"]) == 2
+    assert main([*words, "judge.max_usd=0.35"]) == 2
     assert (
-        len(judge.requests) > 25 and read_json(collection / "data/card.json")["spend"]["usd"] < 0.6
+        len(judge.requests) > 25 and read_json(collection / "data/card.json")["spend"]["usd"] < 0.35
     )
     assert main(words) == 0
     episodes = list(read_episodes(collection))

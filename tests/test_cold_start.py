@@ -22,7 +22,8 @@ def compacts(message):
 
 async def rates(model, episodes):
     """One reply at temperature 1 to every context of the episodes, against the judge's ruling."""
-    policy = load_policy(make_config("", policy={"model": model, "template": "hermes"}))
+    settings = {"policy": {"model": model, "template": "hermes"}, "context": {"window": 1000}}
+    policy = load_policy(make_config("", **settings))
     found = defaultdict(list)
 
     async def replay(episode):

@@ -11,8 +11,10 @@ from autocompact.config import Config, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import UserError
 from autocompact.jobs.checks import check_installed
+from autocompact.models import read_limits
 from autocompact.recipe import Job
 from autocompact.runner.folder import read_manifest
+from autocompact.runner.preflight import check_room
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.task import Task
 
@@ -42,6 +44,9 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
     if not tasks:
         log.warning("no closing check: every task of %s is trained on", agent.tasks.source)
         return None
+    positions, _ = read_limits(config.policy.model)
+    if positions and agent.context.window > positions:
+        agent = replace(agent, context=replace(agent.context, window=positions))
     cluster = config.cluster
     on_vllm = config.runtime == "ray" and cluster.device == "cuda"
     policy = PolicyConfig(
@@ -67,6 +72,7 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
     job = Job(check, {ARM: check})
     check_installed([job])
     Sandboxes(check).check(tasks)
+    check_room(replace(check, policy=replace(config.policy, backend="local")), tasks)
     return job, tasks
 
 

@@ -24,7 +24,7 @@ _WILL_NOT_PASS = {400, 401, 402, 403, 404, 405, 422}
 _NO_QUOTA = {"insufficient_quota", "billing_not_active"}
 _THIS_TEXT_REFUSED = {"invalid_prompt", "content_filter", "content_policy_violation"}
 _ATTEMPTS = 3
-_BACKOFF = tenacity.wait_exponential_jitter(0.5, max=30, jitter=0.5)
+_BACKOFF = tenacity.wait_exponential(0.5, max=30) + tenacity.wait_random(0, 0.5)
 
 
 class Unanswered(InfrastructureError):

@@ -15,7 +15,7 @@ def join_cluster(config: Config) -> None:
     cluster = config.cluster
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
     if cluster.device == "cpu":
-        plugins = f"{__package__}.cpu_platform,{__package__}.cpu_rollout"
+        plugins = "autocompact.train.cluster.cpu_platform,autocompact.train.cluster.cpu_rollout"
         variables |= {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": plugins}
         variables |= {"DS_ACCELERATOR": "cpu"}
     os.environ.update(variables)
