@@ -8,33 +8,26 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autocompact.errors import UserError
+from autocompact.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     from autocompact.config import Config
+    from autocompact.recipe import Job
 
 log = logging.getLogger("autocompact")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import msgspec
+    from autocompact.jobs.checks import check_installed
+    from autocompact.jobs.plan import plan_recipe
 
-    from autocompact.files import find
-    from autocompact.jobs.checks import check_installed, check_recipe
-    from autocompact.recipe import load_recipe
-
-    path = find(arguments.recipe, "recipes", ".yaml")
-    jobs = load_recipe(path, arguments.overrides)
-    check_recipe(jobs)
+    path, jobs = _recipe(arguments, arguments.dry_run)
     if arguments.dry_run:
-        print("---\n".join(msgspec.yaml.encode(job.config).decode() for job in jobs), end="")
-        for job in jobs:
-            if job.config.job == "collect" and job.config.judge.kind == "model":
-                from autocompact.collect.estimate import estimate
-
-                print("\n".join(f"# {line}" for line in estimate(job.config)))
+        _dry_run(jobs, plan_recipe(jobs))
         return
     check_installed(jobs)
+    for line in plan_recipe(jobs):
+        log.info(line)
 
     from autocompact.jobs.run import run_recipe
     from autocompact.report.results import arms_table, headlines
@@ -48,6 +41,74 @@ def run(arguments: argparse.Namespace) -> None:
     for line in headlines(results):
         print(line)
     print(f"Report: {jobs[-1].config.out}/report.html")
+
+
+def _recipe(arguments: argparse.Namespace, dry_run: bool = False) -> tuple[Path, list["Job"]]:
+    from autocompact.files import find
+    from autocompact.jobs.checks import check_recipe
+    from autocompact.recipe import load_recipe
+
+    path = find(arguments.recipe, "recipes", ".yaml")
+    jobs = load_recipe(path, arguments.overrides)
+    check_recipe(jobs, dry_run)
+    return path, jobs
+
+
+def _dry_run(jobs: list["Job"], notes: list[str]) -> None:
+    import msgspec
+
+    from autocompact.collect.estimate import estimate
+
+    for config in (job.config for job in jobs):
+        if config.job == "collect" and config.judge.kind == "model":
+            notes += estimate(config)
+    print("---\n".join(msgspec.yaml.encode(job.config).decode() for job in jobs), end="")
+    for note in notes:
+        print(f"# {' '.join(note.split())}")
+
+
+def doctor(arguments: argparse.Namespace) -> None:
+    from autocompact.jobs.checks import check_installed
+    from autocompact.jobs.doctor import examine
+    from autocompact.jobs.plan import plan_recipe
+
+    _, jobs = _recipe(arguments)
+    if len(jobs) > 1:
+        raise UserError("the doctor takes a recipe without stages")
+    check_installed(jobs)
+    for line in plan_recipe(jobs):
+        print(line)
+    failed = []
+    for found in examine(jobs[0].config):
+        print(f"{'ok  ' if found.passed else 'FAIL'} {found.place}: {found.check}: {found.detail}")
+        failed += [] if found.passed else [f"{found.check} on {found.place}"]
+    if failed:
+        raise UserError(f"these checks failed: {', '.join(failed)}")
+
+
+def submit(arguments: argparse.Namespace) -> None:
+    from autocompact.files import find
+    from autocompact.jobs.checks import require
+    from autocompact.recipe import load_recipe
+
+    # The paths in it are the cluster's, so only its keys can be checked here.
+    load_recipe(find(arguments.recipe, "recipes", ".yaml"), arguments.overrides)
+    require({"ray": "ray", "pathspec": "ray"})
+
+    from autocompact.jobs.submit import submit
+
+    job = submit(arguments.recipe, arguments.overrides, arguments.address)
+    print(f"Submitted. To follow it: ray job logs --follow {job}")
+
+
+def export(arguments: argparse.Namespace) -> None:
+    from autocompact.jobs.checks import require
+
+    require({"torch": "train"})
+
+    from autocompact.jobs.export import export_checkpoint
+
+    print(f"{export_checkpoint(arguments.checkpoint, arguments.output)} is in {arguments.output}")
 
 
 def grade(arguments: argparse.Namespace) -> None:
@@ -102,13 +163,26 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autocompact", description=description)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("run", help="run a recipe, or resume it")
-    command.add_argument("recipe", help="a YAML file, or a bundled name such as quickstart")
-    command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    for handler, purpose in (
+        (run, "run a recipe, or resume it"),
+        (doctor, "check that every node can run a recipe"),
+        (submit, "run a recipe on Ray, with the files of this folder"),
+    ):
+        command = commands.add_parser(handler.__name__, help=purpose)
+        command.add_argument("recipe", help="a YAML file, or a bundled name such as quickstart")
+        command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+        if handler is run:
+            command.add_argument("--dry-run", action="store_true", help="print settings and plan")
+        if handler is submit:
+            command.add_argument("--address", help="of Ray's job server; default: RAY_ADDRESS")
+        command.set_defaults(handler=handler)
+
+    command = commands.add_parser("export", help="turn a checkpoint into a model folder")
     command.add_argument(
-        "--dry-run", action="store_true", help="print the settings and a cost estimate"
+        "checkpoint", type=Path, help="RUN/checkpoints/STEP, or RUN for its newest"
     )
-    command.set_defaults(handler=run)
+    command.add_argument("output", type=Path)
+    command.set_defaults(handler=export)
 
     for handler, purpose in (
         (prepare, "pull or build the tasks' images and environments"),
@@ -156,7 +230,7 @@ def main(words: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         print(f"autocompact: {' '.join(str(error).split())}", file=sys.stderr)
-        return 2
+        return os.EX_TEMPFAIL if isinstance(error, Interrupted) else 2
     except KeyboardInterrupt:
         print("autocompact: interrupted; the same command resumes", file=sys.stderr)
         return 130

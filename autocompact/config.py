@@ -40,6 +40,7 @@ class PolicyConfig(Section):
     model: str = ""  # A folder, a hub id, a name in configs/models/, or a server's model name.
     url: str | None = None  # The server's address, ending in /v1. Unset: the job starts vLLM.
     server_args: list[str] = []  # Further arguments for the `vllm serve` that the job starts.
+    base: str | None = None  # Sizes the plan where the `model` folder is on the cluster alone.
     tokenizer: str | None = None  # Where to find the tokenizer, if not with the model.
     template: str | None = None  # A chat template to use in place of the model's own.
     api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
@@ -163,6 +164,14 @@ class GrpoConfig(Section):
     batch_size: Count = 64  # Groups per update.
     learning_rate: Positive = 1e-6
     max_staleness: Whole = 1  # Updates by which a trained token's weights may lag.
+    loss: Literal["token_mean", "episode_mean"] = "token_mean"
+    mask_unfinished: bool = False  # Episodes that did not submit count only in the baseline.
+    kl: NotNegative = 0  # The weight of a KL term towards the starting model.
+    eval_share: Annotated[float, Meta(ge=0, lt=1)] = 0  # Of the tasks: evaluated, never trained on.
+    eval_every: Count = 10  # Updates between evaluations.
+    max_gap: Positive = 0.25  # Between sampler and learner, in nats per token. More stops the run.
+    max_error_rate: Annotated[float, Meta(gt=0, lt=1)] = 0.25  # Of recent episodes. So does more.
+    stall_seconds: Positive = 14400  # So long with no group ending stops the run.
 
 
 class LearnerConfig(Section):
@@ -170,6 +179,8 @@ class LearnerConfig(Section):
     max_grad_norm: Positive = 1.0
     gradient_checkpointing: bool = True
     checkpoint_every: Count = 10  # Updates between checkpoints.
+    keep_checkpoints: Count = 2
+    offload_optimizer: bool = False  # On Ray: keep the optimizer and gradients in host memory.
     lora_rank: Count | None = None  # Train LoRA adapters of this rank, and no other weights.
     lora_alpha: Positive | None = None  # Unset: twice the rank.
 
@@ -189,7 +200,15 @@ class ClusterConfig(Section):
     sampler_nodes: Count = 1
     sampler_gpus: Count = 8  # Per node.
     tensor_parallel: Count = 1  # GPUs per vLLM replica.
-    episode_workers: Count = 8  # Actors that run episodes and their sandboxes.
+    episode_workers: Count = (
+        8  # Actors that run episodes. Each node with a sandbox gets one or more.
+    )
+    sandbox_resource: str | None = None  # Only nodes with this Ray resource run episodes.
+    gpu_memory_gb: Positive = 80  # In GiB, for the plan.
+    host_memory_gb: Positive | None = None  # Of a learner node. Unset: the plan does not check it.
+    kv_fill: Annotated[float, Meta(gt=0, le=1)] = 0.5  # Of the window, in a running episode's mean.
+    timeout: Positive = 7200  # Seconds for a start, an update, a weight sync or a checkpoint.
+    heartbeat: Positive = 300  # Seconds of silence after which a worker or replica is replaced.
 
 
 class PretrainConfig(Section):
@@ -207,6 +226,7 @@ class Config(Section, kw_only=True):
     concurrency: Count = 16  # Episodes at once, in each process that runs them.
     retries: Whole = 2  # Further tries of an episode after an infrastructure error.
     threads: Count | None = None  # torch's CPU threads.
+    hardware: str | None = None  # A name in configs/hardware/, or a file: it amends the recipe.
     prompts: str = "default"  # A name in configs/prompts/, or a file.
     tasks: TasksConfig = field(default_factory=TasksConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)

@@ -6,7 +6,11 @@ class UserError(Exception):
 
 
 class Stopped(UserError):
-    """A spending cap or a quota was reached. What is finished is reported."""
+    """A cap, a quota or a sign of broken training ends the job. What is finished is reported."""
+
+
+class Interrupted(UserError):
+    """A part of the cluster died or fell silent. Submitting the job again resumes it."""
 
 
 class Unavailable(UserError):

@@ -16,7 +16,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from autocompact.config import Config
 from autocompact.errors import UserError
-from autocompact.files import read_yaml
+from autocompact.files import find, read_yaml
 
 DEFAULT_ARM = {"evaluate": "default", "collect": "collect"}
 _ARM_KEYS = {"policy", "context", "limits", "prices", "prompts", "concurrency"}
@@ -51,7 +51,9 @@ def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
             raise UserError(f"`{override}` is not of the form key=value")
     try:
         given = OmegaConf.from_dotlist(list(overrides))
-        merged: Any = OmegaConf.merge({"out": f"runs/{Path(name).stem}"}, recipe, given)
+        hardware = given.get("hardware", recipe.get("hardware"))
+        preset = read_yaml(find(str(hardware), "configs/hardware", ".yaml")) if hardware else {}
+        merged: Any = OmegaConf.merge({"out": f"runs/{Path(name).stem}"}, recipe, preset, given)
         if isinstance(merged.out, int):
             merged.out = str(merged.out)
         if not merged.out or not isinstance(merged.out, str):

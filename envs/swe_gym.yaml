@@ -1,6 +1,7 @@
 # The published training set for GRPO.
 hub: SWE-Gym/SWE-Gym
 split: train
+rows: 2438
 held_out: [swe_bench_verified]
 
 # The rows name no test command. These are the ones of SWE-Gym's harness (SWE-Gym/SWE-Bench-Fork at

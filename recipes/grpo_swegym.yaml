@@ -11,8 +11,8 @@ tasks:
   validate: true  # ours: tasks whose reward cannot be trusted here are dropped first
 policy:
   backend: vllm
-  # published; set this to your cold start's `model` folder, since the published run starts there.
-  model: Qwen/Qwen3-Coder-30B-A3B-Instruct
+  model: /mnt/shared/autocompact/sft_cold_start/model  # published: RL starts from the cold start
+  base: Qwen/Qwen3-Coder-30B-A3B-Instruct  # published
   temperature: 1.0  # ours
 context:
   strategy: learned
@@ -25,7 +25,14 @@ grpo:
   group_size: 8  # published
   batch_size: 64  # published; ours: it counts groups
   learning_rate: 1.0e-6  # published
+  loss: token_mean  # published
+  kl: 0  # published
+  mask_unfinished: false  # ours
   max_staleness: 1  # ours
+  eval_share: 0.04  # ours: of SWE-Gym, about 100 tasks that are never trained on
+  eval_every: 10  # ours
+learner:
+  checkpoint_every: 2  # ours
 cluster:  # ours
   learner_nodes: 2
   learner_gpus: 8

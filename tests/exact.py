@@ -8,18 +8,18 @@ import torch
 from autocompact.train.update import Batch, Row
 
 
-def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2):
+def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2, kl=0.0):
     rng, made = random.Random(seed), []
     for _ in range(rows):
         length, advantage = rng.randint(3, 14), rng.uniform(-2, 2)
         sampled = [False, *(rng.random() < 0.5 for _ in range(length - 2)), True]
         ids = [rng.randrange(32) for _ in sampled]
         logprobs = [rng.uniform(-7, -2) * flag for flag in sampled]
-        made.append(Row(ids, [advantage * flag for flag in sampled], logprobs, sampled))
-    return Batch(made, sum(sum(row.current) for row in made) + 3, learning_rate, temperature)
+        made.append(Row(ids, [advantage * flag for flag in sampled], logprobs, sampled, sampled))
+    return Batch(made, sum(sum(row.current) for row in made) + 3, learning_rate, temperature, kl)
 
 
-def exact_gradient(model, batch):
+def exact_gradient(model, batch, reference=None):
     """The loss, its gradient, and each token's ratio. One forward pass for every token."""
     model.eval().zero_grad()
     loss, ratios = 0, []
@@ -30,6 +30,12 @@ def exact_gradient(model, batch):
                 logprob = (logits / batch.temperature).log_softmax(-1)[row.ids[place]]
                 ratios.append(math.exp(logprob.item() - row.logprobs[place]))
                 loss = loss - advantage * min(ratios[-1], 2) * logprob / batch.tokens
+                if reference:
+                    logits = (
+                        reference.eval()(torch.tensor([row.ids[:place]])).logits[0, -1].detach()
+                    )
+                    ratio = (logits / batch.temperature).softmax(-1)[row.ids[place]] / logprob.exp()
+                    loss = loss + batch.kl * (ratio - ratio.log() - 1) / batch.tokens
     loss.backward()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradient = torch.cat([parameter.grad.flatten() for parameter in trained])

@@ -1,24 +1,27 @@
 """Tests that test_ray.py runs on one Ray head, in its network namespace."""
 
 import copy
-import os
-import signal
+import math
 import sys
+from contextlib import closing
 
 import pytest
 import ray
 import torch
 from exact import exact_gradient, random_batch
 from judge_server import JudgeServer, revised, ruling
-from support import PRACTICE, make_config, read_json, read_lines, tiny_model
+from support import PRACTICE, actors, make_config, read_json, read_lines, tiny_model
 from transformers import AutoModelForCausalLM
 
 from autocompact.cli import main
 from autocompact.collect.protocol import SUMMARY_PARTS
+from autocompact.config import LearnerConfig
+from autocompact.errors import UserError
 from autocompact.runner.cluster import join_cluster
 from autocompact.runner.folder import read_episodes
 from autocompact.train.learner import LocalLearner
 from autocompact.train.lora import merged_weights
+from autocompact.train.update import Batch, Row
 
 CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
 ON_RAY = ["runtime=ray", CLUSTER, "cluster={tensor_parallel: 1, episode_workers: 2}"]
@@ -32,57 +35,76 @@ def first_gradient(worker):
     return 10 * torch.cat([safe_get_full_optimizer_state(w, "exp_avg").flatten() for w in trained])
 
 
-@pytest.mark.parametrize("lora", [None, 2])
-def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path, lora):
-    model = tiny_model(moe=True)
-    model.save_pretrained(tmp_path / "start")
-    # Five rows: three passes on each rank, one of them padding.
-    learner = {"micro_batch_tokens": 1, "max_grad_norm": 1e9, "lora_rank": lora}
-    settings = {"policy": {"model": str(tmp_path / "start")}, "learner": learner}
-    config = make_config(
-        tmp_path, job="sft", cluster={"device": "cpu", "learner_gpus": 2}, **settings
-    )
+def ray_learner(folder, nodes, gpus, **settings):
+    cluster = {"device": "cpu", "learner_nodes": nodes, "learner_gpus": gpus, "sampler_gpus": 1}
+    policy = {"model": str(folder / "start")}
+    config = make_config(folder, job="grpo", cluster=cluster, policy=policy, **settings)
     join_cluster(config)
     from autocompact.train.cluster.learner import RayLearner
 
-    ranks, local = RayLearner(config), LocalLearner(model, config.learner)
-    loss, gradient, _ = exact_gradient(copy.deepcopy(model), random_batch(0))
-    assert ranks.loss(random_batch(0)) == pytest.approx(loss, rel=1e-4)
-    results = [ranks.update(random_batch(0))]
-    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    theirs, _ = ray.get([w.__ray_call__.remote(first_gradient) for w in ranks.workers.workers])
-    print("relative error of the gradient:", (theirs - gradient).norm() / gradient.norm())
-    assert (theirs - gradient).norm() <= 1e-5 * gradient.norm()
-    ranks.save(tmp_path / "checkpoint")
-    results += [ranks.update(random_batch(seed)) for seed in (1, 2)]
-    for seed, result in enumerate(results):
-        assert result == pytest.approx(local.update(random_batch(seed)), rel=1e-3)
-    ranks.export(tmp_path / "unbroken")
-    ranks.close()
+    return closing(RayLearner(config))
 
-    resumed = RayLearner(config)
-    resumed.restore(tmp_path / "checkpoint")
-    assert [resumed.update(random_batch(seed)) for seed in (1, 2)] == results[1:]
-    resumed.export(tmp_path / "resumed")
-    resumed.close()
+
+def assert_same_weights(folder, model):
+    trained = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(trained, dict(merged_weights(model)), rtol=0, atol=2e-4)
+
+
+def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path):
+    model = tiny_model(moe=True)
+    model.save_pretrained(tmp_path / "start")
+    # Five rows: three passes on each rank, one of them padding.
+    learner = {"micro_batch_tokens": 1, "max_grad_norm": 1e9}
+    local = LocalLearner(model, LearnerConfig(**learner))
+    loss, gradient, _ = exact_gradient(copy.deepcopy(model), random_batch(0))
+    with ray_learner(tmp_path, 2, 1, learner=learner) as ranks:
+        assert ranks.loss(random_batch(0)) == pytest.approx(loss, rel=1e-4)
+        results = [ranks.update(random_batch(0))]
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        theirs, _ = ray.get([w.__ray_call__.remote(first_gradient) for w in ranks.workers.workers])
+        print("relative error of the gradient:", (theirs - gradient).norm() / gradient.norm())
+        assert (theirs - gradient).norm() <= 1e-5 * gradient.norm()
+        ranks.save(tmp_path)
+        results += [ranks.update(random_batch(seed)) for seed in (1, 2)]
+        for seed, result in enumerate(results):
+            assert result == pytest.approx(local.update(random_batch(seed)), rel=1e-3)
+        ranks.export(tmp_path / "unbroken")
+        with pytest.raises(UserError, match="not finite"):
+            ranks.update(Batch([Row([1, 2], [0, math.nan])], 1, 1))
+    with ray_learner(tmp_path, 1, 2, learner=learner) as resumed:
+        resumed.restore(tmp_path)
+        assert [resumed.update(random_batch(seed)) for seed in (1, 2)] == results[1:]
+        resumed.export(tmp_path / "resumed")
     first, second = (tmp_path / name / "model.safetensors" for name in ("unbroken", "resumed"))
     assert first.read_bytes() == second.read_bytes()
-    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
-    torch.testing.assert_close(trained.state_dict(), dict(merged_weights(model)), rtol=0, atol=2e-4)
+    assert_same_weights(tmp_path / "resumed", model)
 
 
-def kill_an_episode_worker():
-    actors = ray._private.state.actors().values()
-    pids = [
-        a["Pid"] for a in actors if (a["ActorClassName"], a["State"]) == ("EpisodeWorker", "ALIVE")
-    ]
-    os.kill(pids[0], signal.SIGKILL)
+@pytest.mark.parametrize("switch", [{"lora_rank": 2}, {"offload_optimizer": True}], ids=min)
+def test_a_checkpoint_moves_between_one_process_and_two_ranks(tmp_path, switch):
+    def local_learner():
+        model = tiny_model(moe=True)
+        return LocalLearner(model, LearnerConfig(**switch), reference=copy.deepcopy(model))
+
+    tiny_model(moe=True).save_pretrained(tmp_path / "start")
+    unbroken, batches = local_learner(), [random_batch(seed, kl=0.5) for seed in range(4)]
+    unbroken.update(batches[0])
+    unbroken.save(tmp_path)
+    with ray_learner(tmp_path, 1, 2, learner=switch, grpo={"kl": 0.5}) as ranks:
+        ranks.restore(tmp_path)
+        for batch in batches[1:3]:
+            assert ranks.update(batch) == pytest.approx(unbroken.update(batch), rel=1e-3)
+        ranks.save(tmp_path)
+        ranks.export(tmp_path / "trained")
+    assert_same_weights(tmp_path / "trained", unbroken.model)
+    (back := local_learner()).restore(tmp_path)
+    assert back.update(batches[3]) == pytest.approx(unbroken.update(batches[3]), rel=1e-3)
 
 
 def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):
     def decide(entries):
         if len(judge.requests) == 25:
-            kill_an_episode_worker()
+            actors("EpisodeWorker")[0].kill()
         if entries[-1]["point"] == "summary":
             return revised(**dict.fromkeys(SUMMARY_PARTS, "."))
         return ruling(

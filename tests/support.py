@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 import pytest
 
 from autocompact.agent import tools
@@ -107,6 +108,13 @@ def running(*words):
         with suppress(OSError):
             found += [int(path.parent.name)] if path.read_bytes() == wanted else []
     return found
+
+
+def actors(kind):
+    """The processes of one kind of Ray actor. Only for use in the tests' own PID namespace."""
+    assert os.environ.get("AUTOCOMPACT_ISOLATED")
+    found = psutil.process_iter(["cmdline"])
+    return [p for p in found if "".join(p.info["cmdline"] or ()).startswith(f"ray::{kind}")]
 
 
 def wait_until(condition, seconds=30):

@@ -8,12 +8,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from support import COMPACT, SUBMIT, SUMMARY, TASK, Script, bash, make_config, play, read_lines
+from support import (
+    COMPACT,
+    SUBMIT,
+    SUMMARY,
+    TASK,
+    Script,
+    bash,
+    make_config,
+    play,
+    read_lines,
+    wait_until,
+)
 
-from autocompact.errors import UserError
+from autocompact.errors import InfrastructureError, Interrupted, UserError
+from autocompact.files import write_json
 from autocompact.policies.tokens import Piece, TokenPolicy
 from autocompact.runner.runner import Runner
-from autocompact.train.checkpoints import Checkpoints
+from autocompact.train.checkpoints import Checkpoints, Progress, saved_checkpoints
 from autocompact.train.grpo import Grpo
 from autocompact.train.ledger import Ledger
 
@@ -31,6 +43,7 @@ class Recording:
         )
         self.tasks = [replace(TASK, id=f"t{number}") for number in range(tasks)]
         self.learner, self.version, self.batches, self.requests = self, None, [], []
+        self.gap = 0.0
         self.submit = Script(chat, []).ids(SUBMIT)
         self.run = Runner(self.config, TokenPolicy(chat, self, self.config.policy)).run
 
@@ -41,17 +54,22 @@ class Recording:
         pass
 
     async def sample(self, request):
-        await self.before_sampling(int(request.session.split("/")[1].split(".")[0]))
+        if request.session == "probe":
+            return Piece([1, 2], [-1.0, -1.0], self.version)
+        await self.before_sampling(int(request.session.split("/")[1].split(".")[0].lstrip("t")))
         self.requests.append(request)
         return Piece(self.submit, [-1.0] * len(self.submit), self.version)
 
     def update(self, batch):
         self.during_update()
         self.batches.append(batch)
-        return {}
+        return {"gap": self.gap}
 
     async def publish(self, version):
         self.version = version
+
+    def metrics(self):
+        return {}
 
     def save(self, folder):
         pass
@@ -60,7 +78,9 @@ class Recording:
 
     async def train(self):
         run = Path(self.config.out)
-        await Grpo(self.config, self.tasks, self, Checkpoints(run, self, 1)).train()
+        await Grpo(
+            self.config, self.tasks, self, Checkpoints(run, self, self.config.learner)
+        ).train()
         return read_lines(run / "metrics.jsonl")
 
 
@@ -130,7 +150,7 @@ async def test_a_batch_counts_groups_not_segments(tmp_path, practice):
 
     loop.run = run
     await loop.train()
-    assert [len(batch.rows) for batch in loop.batches] == [8, 9]
+    assert [sum(any(row.weights) for row in batch.rows) for batch in loop.batches] == [8, 9]
 
 
 @pytest.mark.parametrize("tasks", [6, 4])
@@ -174,3 +194,74 @@ async def test_episodes_of_weights_that_were_lost_are_sampled_again(tmp_path, pr
     again = Recording(tmp_path, practice, steps=2, max_staleness=0)
     await again.train()
     assert len(again.requests) == len([*(tmp_path / "discarded").iterdir()]) == 4
+    lost = read_lines(tmp_path / "discards.jsonl")
+    assert {(line["reason"], line["steps"], line["compactions"]) for line in lost} == {
+        ("lost_weights", 1, 0)
+    }
+
+
+async def test_after_a_kill_just_the_untrained_groups_are_trained(tmp_path, practice):
+    first, second = (
+        Recording(tmp_path, practice, epochs=1, batch_size=1, max_staleness=4) for _ in range(2)
+    )
+
+    async def before_sampling(group):
+        await asyncio.sleep(3600 if group == 2 or group > 4 else 0.4 * group)
+
+    def crash():
+        if len(first.batches) == 3:
+            raise RuntimeError("killed")
+
+    first.before_sampling, first.during_update = before_sampling, crash
+    with pytest.raises(RuntimeError, match="killed"):
+        await first.train()
+    trained = [group for update in await second.train() for group in update["groups"]]
+    assert (trained[:3], sorted(trained[3:])) == ([0, 1, 3], [2, 4, 5, 6, 7, 8, 9])
+
+
+async def test_a_late_resume_admits_no_flood(tmp_path, practice):
+    loop, admitted = Recording(tmp_path, practice, steps=60, batch_size=4, stall_seconds=1), set()
+    (saved := tmp_path / "checkpoints/000050").mkdir(parents=True)
+    write_json(saved / "progress.json", Progress(metrics=[{}] * 50, ledger=Ledger(200)))
+
+    async def run(attempt):
+        admitted.add(int(attempt.name))
+        await asyncio.sleep(3600)
+
+    loop.run = run
+    with pytest.raises(Interrupted, match=r"no group ended in grpo\.stall_seconds=1"):
+        await loop.train()
+    assert admitted == set(range(200, 208))
+
+
+async def test_the_gap_is_measured_when_a_whole_batch_is_stale(tmp_path, practice):
+    loop = Recording(tmp_path, practice, steps=2)
+    loop.during_update = lambda: wait_until(lambda: len(loop.requests) == 8)
+    await loop.train()
+    [probe] = loop.batches[1].rows
+    assert (probe.ids[-2:], sum(probe.current), any(probe.weights)) == ([1, 2], 2, False)
+
+
+async def test_an_update_with_a_wide_gap_stops_the_run_and_is_not_kept(tmp_path, practice):
+    loop = Recording(tmp_path, practice, steps=5)
+    loop.during_update = lambda: setattr(loop, "gap", 0.2 * len(loop.batches))
+    with pytest.raises(UserError, match=r"differ by 0\.4"):
+        await loop.train()
+    assert (loop.version, saved_checkpoints(tmp_path)[-1].name) == (2, "000002")
+
+
+@pytest.mark.parametrize("failing", [1, 3])
+async def test_some_errors_are_logged_and_too_many_stop_the_run(tmp_path, practice, failing):
+    loop = Recording(tmp_path, practice, steps=3, group_size=8)
+
+    async def run(attempt):
+        reply = InfrastructureError("out of order") if attempt.member < failing else SUBMIT
+        return (await play(tmp_path / attempt.name, practice, [reply], member=attempt.member))[0]
+
+    loop.run = run
+    if failing == 3:
+        with pytest.raises(UserError, match=r"max_error_rate.*out of order"):
+            await loop.train()
+    else:
+        assert sum(update["discarded"] for update in await loop.train()) == 6
+    assert {line["reason"] for line in read_lines(tmp_path / "discards.jsonl")} == {"error"}

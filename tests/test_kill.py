@@ -50,6 +50,5 @@ def test_a_killed_grpo_run_trains_every_group_once(tmp_path):
     subprocess.run(command, check=True)
     updates = read_lines(metrics)
     assert sorted(group for update in updates for group in update["groups"]) == [*range(16)]
-    assert all(update["staleness"] <= 1 and (update["gap"] or 0) < 1e-4 for update in updates)
-    assert updates[0]["gap"] is not None
+    assert all(update["staleness"] <= 1 and update["gap"] < 1e-4 for update in updates)
     assert read_json(tmp_path / "summary.json")["arms"]["train"]["episodes"] == 64

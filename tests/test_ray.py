@@ -3,12 +3,10 @@
 import subprocess
 import sys
 
-import torch
-from safetensors.torch import load_file
-from support import PRACTICE, ROOT, read_lines, sandboxes, shared, tiny_model
+import pytest
+from support import ROOT, read_lines, sandboxes, shared, tiny_model
 
 from autocompact.config import TasksConfig
-from autocompact.recipe import load_recipe
 from autocompact.tasks.load import load_tasks
 
 CPU_CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
@@ -17,7 +15,7 @@ CPU_CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_
 def on_a_ray_head(*command):
     wrappers = [ROOT / "tests/isolated.sh", ROOT / "tests/ray_head.sh"]
     done = subprocess.run(
-        [*wrappers, *command], cwd=ROOT, capture_output=True, text=True, timeout=800
+        [*wrappers, *command], cwd=ROOT, capture_output=True, text=True, timeout=5900
     )
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
     return done.stdout
@@ -27,21 +25,6 @@ def submit(out, *overrides):
     small = [CPU_CLUSTER, "cluster.tensor_parallel=1", "cluster.episode_workers=2", f"out={out}"]
     on_a_ray_head("ray", "job", "submit", "recipes/grpo_swegym.yaml", *small, *overrides)
     return read_lines(out / "metrics.jsonl")
-
-
-def test_ray_job_submit_trains(tmp_path):
-    grpo = "grpo={steps: 4, batch_size: 4, group_size: 8, learning_rate: 3e-4, max_staleness: 0}"
-    updates = submit(tmp_path, *PRACTICE, grpo)
-    assert sorted(group for update in updates for group in update["groups"]) == [*range(16)]
-    assert all(update["staleness"] == 0 and update["errors"] == 0 for update in updates)
-    assert any(update["mixed_groups"] and update["grad_norm"] > 0 for update in updates)
-    # The replica starts with random weights, so agreement shows that every sync arrived.
-    assert all(update["gap"] < 1e-4 for update in updates)
-    assert len([*tmp_path.glob("checkpoints/000004/deepspeed/*optim_states.pt")]) == 2
-    before = load_file(ROOT / "configs/models/practice_base/model.safetensors")
-    after = load_file(tmp_path / "model/model.safetensors")
-    assert before.keys() == after.keys()
-    assert all(0 < torch.dist(before[name], after[name], torch.inf) < 0.01 for name in before)
 
 
 def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, practice):
@@ -61,17 +44,18 @@ def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, prac
     assert updates[0]["gap"] < 1e-4
 
 
-def test_zero3_annotation_and_sft(tmp_path):
-    pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}/inner"
-    assert "3 passed" in on_a_ray_head(*pytest, "tests/on_ray.py")
+def inner_tests(tmp_path, *arguments):
+    command = sys.executable, "-m", "pytest", "-qs", "--tb=short", f"--basetemp={tmp_path}/inner"
+    print(on_a_ray_head(*command, *arguments))
 
 
-def test_the_published_recipe_passes_verl_s_rollout_config():
-    from verl.utils.config import omega_conf_to_dataclass
+@pytest.mark.timeout(1800)
+def test_zero3_annotation_replicas_and_one_kill_of_each_kind(tmp_path):
+    inner_tests(tmp_path, "tests/on_ray.py", "tests/on_cluster.py")
 
-    from autocompact.train.cluster.sampler import verl_config
 
-    [job] = load_recipe(ROOT / "recipes/grpo_swegym.yaml")
-    rollout = omega_conf_to_dataclass(verl_config(job.config).actor_rollout_ref.rollout)
-    assert (rollout.name, rollout.checkpoint_engine.backend) == ("vllm", "nccl")
-    assert (rollout.max_model_len, rollout.logprobs_mode) == (32768, "processed_logprobs")
+@pytest.mark.slow
+@pytest.mark.timeout(6000)
+@pytest.mark.parametrize("name", ["kill", "images", "doctor", "quickstart"])
+def test_on_a_cluster(tmp_path, name):
+    inner_tests(tmp_path, "-m", "slow", "-k", name, "tests/on_cluster.py")

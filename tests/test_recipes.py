@@ -18,7 +18,8 @@ def test_every_recipe_passes_a_dry_run(path, tmp_path, capsys):
 def test_the_training_recipes_hold_the_published_settings():
     [job] = load_recipe(ROOT / "recipes/grpo_swegym.yaml")
     config, grpo = job.config, job.config.grpo
-    assert config.policy.model == "Qwen/Qwen3-Coder-30B-A3B-Instruct"
+    assert (grpo.loss, grpo.kl, config.learner.lora_rank) == ("token_mean", 0, None)
+    assert config.policy.base == "Qwen/Qwen3-Coder-30B-A3B-Instruct"
     assert (config.runtime, config.tasks.source) == ("ray", "swe_gym")
     assert (grpo.group_size, grpo.batch_size, grpo.learning_rate) == (8, 64, 1e-6)
     assert (config.limits.steps, config.context.window, config.context.force_at) == (
@@ -26,7 +27,9 @@ def test_the_training_recipes_hold_the_published_settings():
         32768,
         None,
     )
-    sft = load_recipe(ROOT / "recipes/sft_cold_start.yaml", ["sft.data=x"])[0].config.sft
+    cold_start = load_recipe(ROOT / "recipes/sft_cold_start.yaml", ["sft.data=x"])[0].config
+    assert config.policy.model == f"{cold_start.out}/model"
+    sft = cold_start.sft
     assert (sft.epochs, sft.batch_size, sft.learning_rate) == (2, 8, 5e-7)
     annotation = load_recipe(ROOT / "recipes/annotate_swerebench.yaml")[0].config
     assert (annotation.tasks.source, annotation.tasks.limit) == ("swe_rebench", 379)

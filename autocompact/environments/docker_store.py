@@ -24,8 +24,6 @@ from autocompact.sandbox.docker import daemon, daemon_errors, open_docker
 from autocompact.tasks.git_source import check_out
 from autocompact.tasks.task import Checkout, Image
 
-_USUAL_GB = 1  # Images of one repository share most of their layers.
-
 
 class DockerStore:
     def __init__(self, config: ImagesConfig) -> None:
@@ -43,7 +41,7 @@ class DockerStore:
         folder = Path(self._about["DockerRootDir"])
         if self._is_local and folder.exists():
             missing = sum(not self._find(image.name) for image in images)
-            registry.check_disk(folder, missing, _USUAL_GB, self._config)
+            registry.check_disk(folder, missing, self._config, unpacked=False)
 
     def image(self, image: Image) -> Environment:
         found = self._obtain(image.name)

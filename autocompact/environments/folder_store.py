@@ -21,7 +21,6 @@ from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import SPOOL, Environment, Opener
 from autocompact.tasks.task import Checkout, Image
 
-_USUAL_GB = 3
 _VARIABLES = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": "/root",
@@ -34,7 +33,7 @@ class FolderStore:
 
     def check_disk(self, images: Collection[Image]) -> None:
         missing = sum(not is_built("images", (image, SEAL_VERSION)) for image in images)
-        registry.check_disk(cache_folder("images"), missing, _USUAL_GB, self._config)
+        registry.check_disk(cache_folder("images"), missing, self._config, unpacked=True)
 
     def image(self, image: Image) -> Environment:
         folder = built("images", (image, SEAL_VERSION), lambda to: self._make(image, to))

@@ -102,8 +102,13 @@ def _is_final(cause: str) -> bool:
     return "no space left" in cause.lower() or bool(_REFUSED.search(cause))
 
 
-def check_disk(folder: Path, images: int, usual_gb: float, config: ImagesConfig) -> None:
-    each = usual_gb if config.size_gb is None else config.size_gb
+def image_gb(config: ImagesConfig, unpacked: bool) -> float:
+    """Under Docker, the images of one repository share most of their layers."""
+    return (3 if unpacked else 1) if config.size_gb is None else config.size_gb
+
+
+def check_disk(folder: Path, images: int, config: ImagesConfig, unpacked: bool) -> None:
+    each = image_gb(config, unpacked)
     free, needed = shutil.disk_usage(folder).free / 2**30, images * each + config.reserve_gb
     if images and free < needed:
         raise UserError(

@@ -17,28 +17,38 @@ from autocompact.tasks.sources import find_source
 _EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
 
 
-def check_recipe(jobs: Sequence[Job]) -> None:
+def check_recipe(jobs: Sequence[Job], dry_run: bool = False) -> None:
     coming: set[Path] = set()  # What earlier stages will have written.
     for job in jobs:
         for config in job.arms.values():
-            _check_job(config, coming)
+            absent = {Path(config.policy.model)} if dry_run and is_elsewhere(config) else set()
+            _check_job(config, coming | absent)
         coming |= {Path(job.config.out), Path(job.config.out, "model")}
+
+
+def is_elsewhere(config: Config) -> bool:
+    """The model's folder is on the cluster, and not on the machine that plans the run."""
+    model = Path(config.policy.model)
+    return bool(config.policy.base) and model.is_absolute() and not model.exists()
 
 
 def check_installed(jobs: Sequence[Job]) -> None:
     for config in (config for job in jobs for config in job.arms.values()):
-        needs = _needs(config)
-        if missing := [module for module in needs if not find_spec(module)]:
-            extra = max(needs.values(), key=_EXTRAS.index)
-            raise UserError(
-                f"this job needs {missing[0]}: install autocompact with its `{extra}` extra "
-                f'(in a clone: pip install ".[{extra}]")'
-            )
+        require(_needs(config))
         if _serves(config) and config.runtime == "local" and not shutil.which("vllm"):
             raise UserError(
                 "with no policy.url the job starts vLLM, and `vllm` is not on PATH: give "
                 'policy.url, or install the `gpu` extra (in a clone: pip install ".[gpu]")'
             )
+
+
+def require(needs: dict[str, str]) -> None:
+    if missing := [module for module in needs if not find_spec(module)]:
+        extra = max(needs.values(), key=_EXTRAS.index)
+        raise UserError(
+            f"this job needs {missing[0]}: install autocompact with its `{extra}` extra "
+            f'(in a clone: pip install ".[{extra}]")'
+        )
 
 
 def _needs(config: Config) -> dict[str, str]:
@@ -68,6 +78,10 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         if config.runtime == "ray":
             raise UserError("a pretrain job needs runtime=local")
         return
+    if config.learner.offload_optimizer and config.runtime == "local":
+        raise UserError("learner.offload_optimizer needs runtime=ray")
+    if config.job == "grpo":
+        _check_grpo(config)
     _check_policy(config.policy, config.job in ("sft", "grpo"), coming)
     if config.job == "sft":
         if Path(_required(config.sft.data, "sft.data")) not in coming:
@@ -79,12 +93,10 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         _check_judge(config.judge)
         if config.context.strategy != "learned":
             raise UserError("a collection teaches compact(), so it needs context.strategy=learned")
-    if config.job == "grpo":
-        _check_grpo(config)
     cluster = config.cluster
-    uneven = cluster.sampler_gpus * cluster.sampler_nodes % cluster.tensor_parallel
-    if config.runtime == "ray" and uneven:
-        raise UserError("cluster.tensor_parallel must divide the number of sampler GPUs")
+    uneven = cluster.sampler_gpus % cluster.tensor_parallel
+    if config.runtime == "ray" and config.policy.in_job and uneven:
+        raise UserError("cluster.tensor_parallel must divide cluster.sampler_gpus")
 
 
 def _check_policy(policy: PolicyConfig, trained: bool, coming: Collection[Path]) -> None:

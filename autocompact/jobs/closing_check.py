@@ -71,7 +71,12 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
     )
     job = Job(check, {ARM: check})
     check_installed([job])
-    Sandboxes(check).check(tasks)
+    if check.runtime == "ray":
+        from autocompact.runner.nodes import sandbox_nodes
+
+        sandbox_nodes(check, tasks[0])
+    else:
+        Sandboxes(check).check(tasks)
     check_room(replace(check, policy=replace(config.policy, backend="local")), tasks)
     return job, tasks
 

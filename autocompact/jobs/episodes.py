@@ -72,7 +72,9 @@ class _Arm:
             return
         config, closing = self._config, AsyncExitStack()
         self._judge = load_judge(config) if config.job == "collect" else None
-        run, at_once = _start(config, self._review if self._judge else None, closing)
+        run, at_once = _start(
+            config, self._left[0].task, self._review if self._judge else None, closing
+        )
         if self._judge:
             closing.push_async_callback(self._judge.close)
         by_person = bool(self._judge) and config.judge.kind == "terminal"
@@ -114,21 +116,23 @@ class _Arm:
         self._bar.update(finished)
 
 
-def _start(config: Config, reviewer: Reviewer | None, closing: AsyncExitStack) -> tuple[Run, int]:
+def _start(
+    config: Config, task: Task, reviewer: Reviewer | None, closing: AsyncExitStack
+) -> tuple[Run, int]:
     """What runs an episode, and how many it takes at once."""
     if config.runtime == "local":
         policy = load_policy(config)
         closing.push_async_callback(policy.close)
         return Runner(config, policy, reviewer).run, config.concurrency
 
-    from autocompact.runner.cluster import join_cluster
+    from autocompact.runner.nodes import sandbox_nodes
     from autocompact.runner.replicas import Replicas
     from autocompact.runner.workers import EpisodeWorkers
 
-    join_cluster(config)
+    nodes = sandbox_nodes(config, task)
     sampler = Replicas(config) if config.policy.in_job else None
     if sampler:
         closing.push_async_callback(sampler.close)
-    workers = EpisodeWorkers(config, sampler, reviewer)
+    workers = EpisodeWorkers(config, nodes, sampler, reviewer)
     closing.callback(workers.close)
-    return workers.run, config.concurrency * config.cluster.episode_workers
+    return workers.run, config.concurrency * workers.count

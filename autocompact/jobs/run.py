@@ -51,7 +51,7 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
     ]
     _keep_apart([(job.config, tasks) for job, tasks in zip(jobs, task_sets, strict=True)])
     for job, tasks in zip(jobs, task_sets, strict=True):
-        if tasks:
+        if tasks and job.config.runtime == "local":  # On Ray, each node checks its own.
             Sandboxes(job.config).check(tasks)
         if job.config.job == "collect":
             check_judge(job.config)

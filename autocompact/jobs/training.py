@@ -37,7 +37,7 @@ def run_sft(config: Config) -> None:
     with tracking(config) as track:
         if _begin(config, steps):
             with _learner(config) as learner:
-                checkpoints = Checkpoints(run, learner, config.learner.checkpoint_every, track)
+                checkpoints = Checkpoints(run, learner, config.learner, track)
                 sft.train_sft(config, data, learner, checkpoints)
                 export_model(run, learner, chat.tokenizer, steps)
         if check:
@@ -65,24 +65,26 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
     run, steps = Path(config.out), planned_steps(config.grpo, len(tasks))
     if not _begin(config, steps):
         return
-    runtime: Runtime
-    if config.runtime == "ray":
-        from autocompact.train.cluster.runtime import RayRuntime
 
-        runtime = RayRuntime(config)
-    else:
-        runtime = LocalRuntime(config)
-
-    async def train(track: Tracker) -> None:
+    async def train(runtime: Runtime, track: Tracker) -> None:
         try:
-            checkpoints = Checkpoints(run, runtime.learner, config.learner.checkpoint_every, track)
+            checkpoints = Checkpoints(run, runtime.learner, config.learner, track)
             await grpo.Grpo(config, tasks, runtime, checkpoints).train()
             export_model(run, runtime.learner, load_format(config.policy).tokenizer, steps)
         finally:
             await runtime.close()
 
     with tracking(config) as track:
-        asyncio.run(train(track))
+        asyncio.run(train(start_runtime(config, tasks), track))
+
+
+def start_runtime(config: Config, tasks: Sequence[Task]) -> Runtime:
+    if config.runtime == "local":
+        return LocalRuntime(config)
+
+    from autocompact.train.cluster.runtime import RayRuntime
+
+    return RayRuntime(config, tasks)
 
 
 def run_pretrain(config: Config) -> None:

@@ -26,6 +26,7 @@ class LocalSampler:
         self.model = model.eval()
         self._config = config
         self._version = 0
+        self.busy_seconds = 0.0
         self._cache = PrefixCache(config.cache_tokens)
         self._waiting: list[tuple[Request, asyncio.Future[Piece]]] = []
         self._server: asyncio.Task[None] | None = None
@@ -104,6 +105,7 @@ class LocalSampler:
             self._cache.put(request.session, request.prompt + made[:-1], states)
         # Each request's share of the work, so that an episode's clock does not grow with the load.
         seconds = (time.monotonic() - began) / len(requests)
+        self.busy_seconds += seconds * len(requests)
         return [
             Piece(made, values, self._version, seconds, _length(past))
             for made, values, past in zip(ids, logprobs, found, strict=True)

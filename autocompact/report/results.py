@@ -44,7 +44,8 @@ def read_results(run: Path) -> Results:
     manifest = read_manifest(run)
     config, arms, episodes = manifest.config, {}, []
     corrections: list[Correction] = []
-    for arm in manifest.identity:
+    evaluations = sorted(path.name for path in (run / "episodes").glob("*"))  # GRPO's.
+    for arm in dict.fromkeys([*manifest.identity, *evaluations]):
         rates = config["prices"] | config["arms"].get(arm, {}).get("prices", {})
         prices = msgspec.convert(rates, PricesConfig, strict=False)
         figures = []
@@ -86,8 +87,8 @@ def _details(run: Path) -> dict[str, Any]:
 
 
 def headlines(results: Results) -> list[str]:
-    """What a collection or an SFT job came to, in words."""
-    lines = []
+    """What a job came to, in words."""
+    lines = [f"Step {m['step']}: {m['alarm']}." for m in results.metrics[-1:] if "alarm" in m]
     if card := results.details.get("data"):
         kinds = ", ".join(f"{kind} {count}" for kind, count in card["kinds"].items())
         lines.append(

@@ -1,7 +1,7 @@
 """Settles which tasks a run uses, and in which environments. A resumed run keeps to both."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -34,21 +34,20 @@ def validates(config: Config) -> bool:
 
 
 def admit(config: Config, tasks: Sequence[Task]) -> list[Task]:
-    run, sandboxes = Path(config.out), Sandboxes(config)
-    begun = bool(journal_paths(run))
+    begun = bool(journal_paths(Path(config.out)))
     if validates(config):
-        tasks = _valid(config, sandboxes, tasks, begun)
+        tasks = _valid(config, tasks, begun)
     if not is_generated(config.tasks):
-        _record_environments(config, sandboxes, tasks, begun)
+        _record_environments(config, tasks, begun)
     return list(tasks)
 
 
-def _valid(config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: bool) -> list[Task]:
+def _valid(config: Config, tasks: Sequence[Task], begun: bool) -> list[Task]:
     path, found = Path(config.out, "validation.json"), list[Validity]()
     if begun and path.exists():
         found = read_json(path, _Listing[Validity]).tasks
     else:
-        validate_all(config, sandboxes, tasks, found.append)
+        found = _where_they_run(config, tasks, _validated)
         write_json(path, _Listing(FORMAT_VERSION, found))
     dropped = {each.instance_id: each.reason for each in found if not each.kept}
     if len(dropped) == len(tasks):
@@ -59,11 +58,9 @@ def _valid(config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: b
     return [task for task in tasks if task.id not in dropped]
 
 
-def _record_environments(
-    config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], begun: bool
-) -> None:
+def _record_environments(config: Config, tasks: Sequence[Task], begun: bool) -> None:
     path = Path(config.out, "environments.json")
-    found = sorted(prepare_all(sandboxes, tasks, config.images.parallel), key=str)
+    found = sorted(_where_they_run(config, tasks, _prepared), key=str)
     if failed := [each for each in found if each.error]:
         names = ", ".join(each.instance_id for each in failed)
         raise UserError(f"no environment for {names} (see tasks.exclude): {failed[0].error}")
@@ -73,3 +70,24 @@ def _record_environments(
         cause = f"the environment of {', '.join(changed)} has changed"
         raise UserError(f"{config.out} cannot be resumed ({cause}): choose a new `out`")
     write_json(path, _Listing(FORMAT_VERSION, found))
+
+
+def _where_they_run(
+    config: Config, tasks: Sequence[Task], work: Callable[[Config, Sequence[Task]], list[Line]]
+) -> list[Line]:
+    if config.runtime == "local":
+        return work(config, tasks)
+
+    from autocompact.runner.nodes import at_home
+
+    return at_home(config, tasks, work)
+
+
+def _validated(config: Config, tasks: Sequence[Task]) -> list[Validity]:
+    found: list[Validity] = []
+    validate_all(config, Sandboxes(config), tasks, found.append)
+    return found
+
+
+def _prepared(config: Config, tasks: Sequence[Task]) -> list[Prepared]:
+    return list(prepare_all(Sandboxes(config), tasks, config.images.parallel))

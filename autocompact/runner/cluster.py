@@ -1,17 +1,23 @@
-"""Joins the Ray cluster. This comes before verl is imported, as verl picks its platform then."""
+"""Joining the Ray cluster, and calling on it with a deadline."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from autocompact.config import Config
-from autocompact.errors import InfrastructureError, UserError
+from autocompact.errors import InfrastructureError, Interrupted, UserError
+
+Value = TypeVar("Value")
 
 
 def join_cluster(config: Config) -> None:
+    """This comes before verl is imported, as verl picks its platform then."""
     cluster = config.cluster
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
     if cluster.device == "cpu":
@@ -42,3 +48,29 @@ def own_errors() -> Iterator[None]:
         if isinstance(error.cause, UserError | InfrastructureError):
             raise error.cause from None
         raise
+
+
+def in_background(work: Callable[[], Value]) -> Future[Value]:
+    """On a daemon thread, so that a call that hangs for good cannot keep the job from ending."""
+    future: Future[Value] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def within(seconds: float, what: str, work: Callable[[], Value]) -> Value:
+    try:
+        with own_errors():
+            return in_background(work).result(min(seconds, threading.TIMEOUT_MAX))
+    except RayError as error:
+        cause = repr(error.cause) if isinstance(error, RayTaskError) else str(error)
+        raise Interrupted(f"{what} failed: {cause[-600:]}") from None
+    except TimeoutError:
+        raise Interrupted(f"{what} did not finish in {seconds:g} s") from None

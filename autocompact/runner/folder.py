@@ -23,7 +23,7 @@ _LISTINGS = (
     "check",
     "judge.jsonl",
 )
-_LIBRARIES = ("autocompact", "transformers", "torch", "swebench", "verl", "deepspeed", "vllm")
+LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
 
 
 class Manifest(msgspec.Struct):
@@ -72,12 +72,17 @@ def record_manifest(run: Path, config: object, identity: dict[str, dict[str, Any
         if changed := [key for key in sorted(old.keys() & new.keys()) if old[key] != new[key]]:
             changes = "; ".join(f"{key} was {old[key]}, is now {new[key]}" for key in changed)
             raise UserError(f"{run} cannot be resumed ({changes}): choose a new `out`")
-    versions = {}
-    for library in _LIBRARIES:
-        with suppress(PackageNotFoundError):
-            versions[library] = version(library)
+    versions = installed_versions()
     manifest = Manifest(FORMAT_VERSION, msgspec.to_builtins(config), versions, stored | identity)
     write_json(run / "manifest.json", manifest)
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {}
+    for library in LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library).partition("+")[0]
+    return versions
 
 
 @contextmanager

@@ -22,7 +22,10 @@ _SECTIONS = {
     "pretrain": ("pretrain",),
 }
 # A run may be made longer, and measured anew. The examples count by their content.
-_FREE = ("grpo.steps", "sft.validate_every", "sft.check_tasks", "sft.max_tokens", "sft.too_long")
+_FREE = (
+    *(f"grpo.{key}" for key in "steps eval_every max_gap max_error_rate stall_seconds".split()),
+    *(f"sft.{key}" for key in "validate_every check_tasks max_tokens too_long".split()),
+)
 _SAMPLE_BYTES = 1 << 20
 
 

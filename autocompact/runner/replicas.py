@@ -7,11 +7,11 @@ import ray
 from ray.exceptions import RayActorError
 
 from autocompact.config import Config
-from autocompact.errors import UserError
+from autocompact.errors import Interrupted
 from autocompact.hashing import derive_seed
 from autocompact.policies.load import load_sampler
 from autocompact.policies.tokens import Piece, Request, Sampler
-from autocompact.runner.cluster import own_errors
+from autocompact.runner.cluster import own_errors, within
 
 
 class Replica:
@@ -36,11 +36,8 @@ class Replicas:
         actor: Any = ray.remote(Replica).options(num_gpus=each, max_concurrency=1_000_000)
         count = cluster.sampler_nodes * cluster.sampler_gpus // each
         self._replicas = [actor.remote() for _ in range(count)]
-        try:
-            with own_errors():
-                ray.get([replica.start.remote(config) for replica in self._replicas])
-        except RayActorError as error:
-            raise UserError(f"a replica died as it started: {error}") from None
+        started = [replica.start.remote(config) for replica in self._replicas]
+        within(cluster.timeout, "starting the replicas", lambda: ray.get(started))
 
     async def sample(self, request: Request) -> Piece:
         """An episode keeps to one replica, for its prefix cache."""
@@ -49,7 +46,7 @@ class Replicas:
             with own_errors():
                 piece: Piece = await replica.sample.remote(request)
         except RayActorError as error:
-            raise UserError(f"a replica died; submit again to resume: {error}") from None
+            raise Interrupted(f"a replica died: {error}") from None
         return piece
 
     async def close(self) -> None:

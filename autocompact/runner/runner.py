@@ -15,7 +15,7 @@ from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start
-from autocompact.errors import InfrastructureError
+from autocompact.errors import InfrastructureError, UserError
 from autocompact.grading.grader import Grader
 from autocompact.journal import Journal
 from autocompact.policies.base import Policy
@@ -66,6 +66,14 @@ class Runner:
             else:
                 log.warning("%s is an error: %s", attempt.id, journal.episode.failures[-1])
         return journal.episode
+
+    async def try_sandbox(self, task: Task) -> None:
+        """Raises InfrastructureError if this machine cannot start the task's sandbox."""
+        try:
+            async with self._sandboxes.open(task) as workspace:
+                (await workspace.sandbox.run("true", 60, 1000)).expect("a trial")
+        except UserError as error:
+            raise InfrastructureError(str(error)) from error
 
     async def _finish(self, journal: Journal, task: Task) -> None:
         episode = journal.episode

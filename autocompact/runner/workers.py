@@ -1,22 +1,31 @@
 """Episodes in Ray actors. Their questions come back to the driver, which alone has the judge."""
 
 import asyncio
+import logging
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, cast
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import RayError, RayTaskError
 
 from autocompact.agent.review import Question, Reviewer, Verdict
 from autocompact.config import Config
 from autocompact.episode import Episode
-from autocompact.errors import InfrastructureError, UserError
+from autocompact.errors import InfrastructureError, Interrupted, UserError
+from autocompact.hashing import derive_seed
 from autocompact.policies.load import load_policy
 from autocompact.policies.tokens import Sampler
 from autocompact.runner.cluster import own_errors
+from autocompact.runner.nodes import Node, by_preference
 from autocompact.runner.runner import Attempt, Runner
 
+log = logging.getLogger(__name__)
 Answer = Verdict | InfrastructureError
+
+_RESTARTS = 8  # That one episode lives through, before it moves to another node.
 
 
 @dataclass
@@ -47,11 +56,21 @@ class EpisodeWorker:
             await running.changed.wait()
         return running.question or self._running.pop(attempt.id).task.result()
 
+    async def beat(self) -> None:
+        """Answers for as long as the event loop turns."""
+
     async def _run(self, attempt: Attempt) -> Episode:
+        """Raises InfrastructureError if this node is at fault, so that another can go on."""
         try:
-            return await self._runner.run(attempt)
+            episode = await self._runner.run(attempt)
+            if not episode.grade:
+                await self._runner.try_sandbox(attempt.task)
+        except UserError:
+            await self._runner.try_sandbox(attempt.task)
+            raise
         finally:
             self._running[attempt.id].changed.set()
+        return episode
 
     async def _ask(self, question: Question) -> Verdict:
         running = self._running[question.episode]
@@ -66,34 +85,62 @@ class EpisodeWorkers:
     """Ray restarts a worker that dies, and its episodes go on from their journals."""
 
     def __init__(
-        self, config: Config, sampler: Sampler | None, reviewer: Reviewer | None = None
+        self,
+        config: Config,
+        nodes: Sequence[Node],
+        sampler: Sampler | None,
+        reviewer: Reviewer | None = None,
     ) -> None:
-        actor: Any = ray.remote(EpisodeWorker).options(
-            scheduling_strategy="SPREAD",
-            num_cpus=1,
-            max_concurrency=1_000_000,
-            max_restarts=-1,
-            max_task_retries=config.retries,
-        )
-        count, self._reviewer = config.cluster.episode_workers, reviewer
-        self._workers = [actor.remote(config, sampler, bool(reviewer)) for _ in range(count)]
-        self._homes: dict[str, int] = {}
+        self._reviewer, self._patience = reviewer, config.cluster.heartbeat
+        self._workers: dict[Node, list[Any]] = {node: [] for node in nodes}
+        self._watchers: list[asyncio.Task[None]] = []
+        options = {"max_concurrency": 1_000_000, "max_restarts": -1, "max_task_retries": _RESTARTS}
+        self.count = max(config.cluster.episode_workers, len(nodes))
+        for node in islice(cycle(nodes), self.count):
+            actor: Any = ray.remote(EpisodeWorker).options(**options, **node.placement)
+            self._workers[node].append(actor.remote(config, sampler, bool(reviewer)))
 
     async def run(self, attempt: Attempt) -> Episode:
-        # A task's attempts stay on one worker, which has its image and grades equal patches once.
-        home = self._homes.setdefault(attempt.name, len(self._homes) % len(self._workers))
-        turn, answer = 0, None
-        while isinstance(step := await self._advance(home, attempt, turn, answer), Question):
-            turn, answer = step.turn, await self._review(step)
-        return step
+        """At its task's home, which has the image, or else on the next node that works."""
+        self._watchers = self._watchers or [
+            asyncio.create_task(self._watch(w)) for w in self._all()
+        ]
+        deadline = None
+        while True:
+            for node in by_preference(list(self._workers), attempt.task):
+                # A group stays on one worker, which grades its equal patches once.
+                worker = self._workers[node][derive_seed(attempt.name) % len(self._workers[node])]
+                try:
+                    return await self._run_on(worker, attempt)
+                except RayTaskError:
+                    raise  # A fault of ours, which any node would have.
+                except (RayError, InfrastructureError) as error:
+                    cause = f"{node.name}: {str(error)[-400:]}"
+            deadline = deadline or time.monotonic() + self._patience
+            if time.monotonic() > deadline:
+                raise Interrupted(f"no node can run {attempt.id}. On {cause}")
+            await asyncio.sleep(self._patience / 20)
 
-    async def _advance(self, home: int, *arguments: object) -> Question | Episode:
-        try:
-            with own_errors():
-                step: Question | Episode = await self._workers[home].advance.remote(*arguments)
-        except RayActorError as error:
-            raise UserError(f"an episode worker died; submit again to resume: {error}") from None
-        return step
+    async def _run_on(self, worker: Any, attempt: Attempt) -> Episode:
+        turn, answer = 0, None
+        with own_errors():
+            while isinstance(step := await worker.advance.remote(attempt, turn, answer), Question):
+                turn, answer = step.turn, await self._review(step)
+        return cast(Episode, step)
+
+    async def _watch(self, worker: Any) -> None:
+        while True:
+            try:
+                await asyncio.wait_for(worker.beat.remote(), self._patience)
+            except TimeoutError:
+                log.warning("an episode worker is silent for cluster.heartbeat: restarting it")
+                ray.kill(worker, no_restart=False)
+            except RayError:
+                pass  # Its episodes find that out themselves.
+            await asyncio.sleep(self._patience / 10)
+
+    def _all(self) -> list[Any]:
+        return [worker for workers in self._workers.values() for worker in workers]
 
     async def _review(self, question: Question) -> Answer:
         assert self._reviewer
@@ -103,5 +150,7 @@ class EpisodeWorkers:
             return error
 
     def close(self) -> None:
-        for worker in self._workers:
+        for task in self._watchers:
+            task.cancel()
+        for worker in self._all():
             ray.kill(worker)

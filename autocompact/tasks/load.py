@@ -40,8 +40,9 @@ def load_tasks(config: TasksConfig) -> list[Task]:
 def count_tasks(config: TasksConfig) -> int:
     """A hub data set is not fetched where the filters say how many tasks they keep at most."""
     source = _chain(config.source)[-1]
-    bounds = [bound for bound in (len(config.ids), config.sample, config.limit) if bound]
-    on_hub = source.definition.hub if source.definition else not source.path
+    on_hub = source.definition and source.definition.hub
+    rows = source.definition and not config.split and source.definition.rows
+    bounds = [bound for bound in (len(config.ids), config.sample, config.limit, rows) if bound]
     return min(bounds) if on_hub and bounds else len(load_tasks(config))
 
 

@@ -23,6 +23,7 @@ class TaskSet(Struct, forbid_unknown_fields=True):
     practice: str | None = None  # The split of generated tasks.
     size: Count = 200
     hub: str | None = None
+    rows: Count | None = None  # Of the hub split, so that a plan need not fetch it.
     split: str | None = None  # Unset: `test`.
     revision: str | None = None
     source: str | None = None  # Another task set. A relative path starts at this file.

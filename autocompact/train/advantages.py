@@ -2,7 +2,9 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import islice
 
+from autocompact.config import GrpoConfig
 from autocompact.data.segments import Segment, segments
 from autocompact.episode import Episode
 from autocompact.train.update import Row
@@ -17,32 +19,46 @@ def advantages(rewards: Sequence[float | None]) -> list[float | None]:
     return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 
-def weigh(groups: Sequence[Sequence[Episode]], version: int) -> tuple[list[Row], int]:
+def weigh(
+    groups: Sequence[Sequence[Episode]], version: int, settings: GrpoConfig | None = None
+) -> tuple[list[Row], int]:
     """The rows to learn from, and the number of sampled tokens that the loss is a mean over."""
+    settings = settings or GrpoConfig()
+    trained = [
+        (episode, advantage, size)
+        for group in groups
+        for episode, advantage in zip(group, advantages([e.reward for e in group]), strict=True)
+        if advantage is not None
+        and (episode.reason == "submitted" or not settings.mask_unfinished)
+        and (size := sum(len(exchange.reply.ids or ()) for exchange in episode.exchanges))
+    ]
+    tokens = sum(size for _, _, size in trained)
     rows: list[Row] = []
-    silent: list[Row] = []
-    tokens = 0
-    for group in groups:
-        for episode, advantage in zip(group, advantages([e.reward for e in group]), strict=True):
-            if advantage is None:
-                continue
-            for segment in segments(episode):
-                tokens += sum(span.stop - span.start for _, span in segment.replies)
-                (rows if advantage else silent).append(_row(segment, advantage, version))
+    for episode, advantage, size in trained:
+        share = tokens / (len(trained) * size) if settings.loss == "episode_mean" else 1.0
+        if advantage or settings.kl:
+            rows += [_row(segment, advantage, share, version) for segment in segments(episode)]
     # Rows with no advantage have no gradient, but one may be needed to measure the sampler's gap.
     if not any(any(row.current or ()) for row in rows):
-        rows += [row for row in silent if any(row.current or ())][:1]
+        silent = (row for episode, _, _ in trained for row in unweighted_rows(episode, version))
+        rows += islice((row for row in silent if any(row.current or ())), 1)
     return rows, tokens
 
 
-def _row(segment: Segment, advantage: float, version: int) -> Row:
+def unweighted_rows(episode: Episode, version: int) -> list[Row]:
+    return [_row(segment, 0.0, 0.0, version) for segment in segments(episode)]
+
+
+def _row(segment: Segment, advantage: float, share: float, version: int) -> Row:
     length = len(segment.ids)
-    weights, logprobs, current = [0.0] * length, [0.0] * length, [False] * length
+    weights, shares, logprobs = ([0.0] * length for _ in range(3))
+    current = [False] * length
     for exchange, span in segment.replies:
         reply = exchange.reply
         if reply.logprobs is None or reply.versions is None:
             raise ValueError("GRPO trains only on tokens that the policy sampled")
-        weights[span] = [advantage] * len(reply.logprobs)
+        weights[span] = [advantage * share] * len(reply.logprobs)
+        shares[span] = [share] * len(reply.logprobs)
         logprobs[span] = reply.logprobs
         current[span] = [sampled_by == version for sampled_by in reply.versions]
-    return Row(segment.ids, weights, logprobs, current)
+    return Row(segment.ids, weights, logprobs, current, shares)

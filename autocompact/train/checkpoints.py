@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
+from autocompact.config import LearnerConfig
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
-from autocompact.files import append_line, atomic_folder, write_atomically, write_json
+from autocompact.files import append_line, atomic_folder, read_json, write_atomically, write_json
 from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
 from autocompact.train.tracking import Tracker
@@ -26,16 +27,18 @@ class Progress(msgspec.Struct):
         return len(self.metrics)
 
 
+def saved_checkpoints(run: Path) -> list[Path]:
+    return sorted((run / "checkpoints").glob("[0-9]*"))
+
+
 class Checkpoints:
     def __init__(
-        self, run: Path, learner: Learner, every: int, track: Tracker = lambda _: None
+        self, run: Path, learner: Learner, config: LearnerConfig, track: Tracker = lambda _: None
     ) -> None:
-        self._run, self._learner, self._every = run, learner, every
-        self._track = track
+        self._run, self._learner, self._config, self.track = run, learner, config, track
         self.progress = Progress()
-        if saved := self._saved():
-            stored = (saved[-1] / "progress.json").read_bytes()
-            self.progress = msgspec.json.decode(stored, type=Progress)
+        if saved := saved_checkpoints(run):
+            self.progress = read_json(saved[-1] / "progress.json", Progress)
             if self.progress.format != FORMAT_VERSION:
                 raise UserError(f"{saved[-1]} has a newer format: upgrade autocompact to read it")
             learner.restore(saved[-1])
@@ -47,23 +50,21 @@ class Checkpoints:
         """Counts one update, and saves if that is due."""
         self.progress.metrics.append({"step": self.progress.step + 1, **metrics})
         append_line(self._run / "metrics.jsonl", self.progress.metrics[-1])
-        self._track(self.progress.metrics[-1])
-        if self.progress.step % self._every == 0:
+        self.track(self.progress.metrics[-1])
+        if self.progress.step % self._config.checkpoint_every == 0:
             self.save()
 
     def save(self) -> None:
         if self.progress.step == self._saved_step:
             return
-        older = self._saved()
         with atomic_folder(self._run / "checkpoints" / f"{self.progress.step:06d}") as folder:
             self._learner.save(folder)
             write_json(folder / "progress.json", self.progress)
         self._saved_step = self.progress.step
-        for folder in older:
+        for folder in saved_checkpoints(self._run)[: -self._config.keep_checkpoints]:
+            folder.rename(folder.with_name(f".{folder.name}.pruned"))  # Half of one is none.
+        for folder in (self._run / "checkpoints").glob(".[0-9]*"):
             shutil.rmtree(folder)
-
-    def _saved(self) -> list[Path]:
-        return sorted((self._run / "checkpoints").glob("[0-9]*"))
 
 
 def export_model(run: Path, learner: Learner, tokenizer: Any, planned_steps: int) -> None:

@@ -1,51 +1,63 @@
 """The asynchronous GRPO loop: admit groups, take finished ones, update, publish the weights."""
 
 import asyncio
+import logging
 import random
-import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from statistics import fmean
 
 from tqdm import tqdm
 
+from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
 from autocompact.episode import Episode
-from autocompact.errors import UserError
+from autocompact.errors import InfrastructureError, Interrupted, Stopped, UserError
 from autocompact.hashing import derive_seed
 from autocompact.journal import read_episode
+from autocompact.policies.tokens import Request
 from autocompact.runner.folder import journal_paths
 from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.task import Task
+from autocompact.train import held_out
 from autocompact.train.advantages import weigh
 from autocompact.train.checkpoints import Checkpoints, Metrics
+from autocompact.train.describe import describe, versions
+from autocompact.train.discards import Discards
+from autocompact.train.health import ErrorRate, check_gap, compaction_alarm
 from autocompact.train.ledger import planned_steps, total_groups
 from autocompact.train.runtime import Runtime
-from autocompact.train.update import Batch
+from autocompact.train.update import Batch, Row
+
+log = logging.getLogger(__name__)
 
 ARM = "train"
 Group = list[Episode]
+_PROBE_TOKENS = 128
 
 
 class Grpo:
     def __init__(
         self, config: Config, tasks: Sequence[Task], runtime: Runtime, checkpoints: Checkpoints
     ) -> None:
-        self._config, self._settings, self._tasks = config, config.grpo, tasks
+        self._config, self._settings = config, config.grpo
+        self._tasks, self._held_out = held_out.split(tasks, config.grpo.eval_share)
         self._runtime, self._checkpoints = runtime, checkpoints
         self._progress, self._ledger = checkpoints.progress, checkpoints.progress.ledger
         self._steps = planned_steps(config.grpo, len(tasks))
         self._running: dict[int, asyncio.Task[Group]] = {}
         self._finished: dict[int, Group] = {}
-        self._dropped_in_a_row = 0
+        self._errors, self._discards = ErrorRate(config.grpo), Discards(Path(config.out))
 
     async def train(self) -> None:
         progress = self._progress
         self._set_aside_lost_work()
         await self._runtime.publish(progress.step)
         try:
+            if self._held_out and progress.step == 0:
+                self._checkpoints.track({"step": 0, **await self._evaluate(0)})
             with tqdm(desc="grpo", total=self._steps, initial=progress.step, unit="step") as bar:
                 while progress.step < self._steps:
                     began = time.monotonic()
@@ -85,7 +97,13 @@ class Grpo:
                 return batch
             if not self._running:
                 return None
-            await asyncio.wait(self._running.values(), return_when=asyncio.FIRST_COMPLETED)
+            seconds = self._settings.stall_seconds
+            done, _ = await asyncio.wait(
+                self._running.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not done:
+                waiting = f"groups {sorted(self._running)[:5]} are among those awaited"
+                raise Interrupted(f"no group ended in grpo.stall_seconds={seconds:g}; {waiting}")
 
     async def _run_group(self, number: int) -> Group:
         epoch, place = divmod(number, len(self._tasks))
@@ -104,65 +122,88 @@ class Grpo:
     def _receive(self, number: int, group: Group) -> None:
         """A group with nothing to compare is dropped, and another takes its place."""
         failed = [episode for episode in group if episode.reward is None]
-        if len(group) - len(failed) >= 2:
-            self._finished[number], self._dropped_in_a_row = group, 0
-            return
-        del self._ledger.pending[number]
-        self._ledger.dropped += 1
-        self._dropped_in_a_row += 1
-        if self._dropped_in_a_row >= max(8, self._settings.batch_size):
-            raise UserError(f"group after group fails: {failed[-1].failures[-1]}")
+        for episode in group:
+            self._errors.add(episode.reward is None)
+        if failed and self._errors.is_too_high:
+            raise Stopped(
+                f"more episodes fail than grpo.max_error_rate={self._settings.max_error_rate:g} "
+                f"allows. The latest: {failed[-1].failures[-1]}"
+            )
+        usable = len(group) - len(failed) >= 2
+        for episode in failed if usable else group:
+            reason = "error" if episode.reward is None else "alone_in_group"
+            self._discards.log(episode, reason, self._progress.step)
+        if usable:
+            self._finished[number] = group
+        else:
+            del self._ledger.pending[number]
+            self._ledger.dropped += 1
 
     async def _update(self, numbers: list[int], began: float) -> Metrics:
-        version, waited = self._progress.step, time.monotonic() - began
+        version, waited, settings = self._progress.step, time.monotonic() - began, self._settings
         groups = [self._finished.pop(number) for number in numbers]
-        rows, tokens = await asyncio.to_thread(weigh, groups, version)
+        rows, tokens = await asyncio.to_thread(weigh, groups, version, settings)
+        if not any(any(row.current or ()) for row in rows):
+            rows += await self._probe(groups[0], version)
         temperature = self._config.policy.sampling_temperature
-        batch = Batch(rows, tokens, self._settings.learning_rate, temperature)
+        batch = Batch(rows, max(1, tokens), settings.learning_rate, temperature, settings.kl)
         result = await asyncio.to_thread(self._runtime.learner.update, batch)
+        check_gap(result.get("gap"), settings)
         await self._runtime.publish(version + 1)
         for number in numbers:
             del self._ledger.pending[number]
-        timing = {"seconds": time.monotonic() - began, "waited": waited}
-        return {
-            **_describe(groups, version),
-            **result,
-            "tokens": tokens,
-            **timing,
-            "groups": numbers,
-        }
+        turns, seconds = self._config.judge.continuation_turns, time.monotonic() - began
+        metrics = await asyncio.to_thread(describe, groups, version, turns) | result
+        metrics |= {"seconds": seconds, "learner_idle": waited / seconds, **self._runtime.metrics()}
+        metrics["discarded"], self._discards.count = self._discards.count, 0
+        if self._held_out and (
+            version + 1 == self._steps or (version + 1) % settings.eval_every == 0
+        ):
+            metrics |= await self._evaluate(version + 1)
+        offered = STRATEGIES[self._config.context.strategy].offers_tool
+        if offered and (alarm := compaction_alarm([*self._progress.metrics, metrics])):
+            log.warning("\n%s\nStep %d: %s\n%s", "!" * 80, version + 1, alarm, "!" * 80)
+            metrics["alarm"] = alarm
+        return metrics | {"groups": numbers}
+
+    async def _probe(self, group: Group, version: int) -> list[Row]:
+        """A row with no weight, to measure the gap where a whole batch is of older weights."""
+        prompts = (e.call.prompt_ids for episode in group for e in episode.exchanges[:1])
+        if prompt := next(filter(None, prompts), None):
+            policy = self._config.policy
+            size = min(_PROBE_TOKENS, self._config.context.window - len(prompt))
+            request = Request("probe", prompt, size, version, [], policy.sampling_temperature, 1.0)
+            with suppress(InfrastructureError, TimeoutError):
+                piece = await asyncio.wait_for(self._runtime.sample(request), policy.timeout)
+                ids, unsampled = prompt + piece.ids, [0.0] * len(prompt)
+                current = [False] * len(prompt) + [piece.version == version] * len(piece.ids)
+                return [Row(ids, [0.0] * len(ids), unsampled + piece.logprobs, current)]
+        return []
+
+    async def _evaluate(self, step: int) -> Metrics:
+        work = held_out.evaluate(self._config, self._runtime, self._held_out, step)
+        try:
+            return await asyncio.wait_for(work, 2 * self._settings.stall_seconds)
+        except TimeoutError:
+            raise Interrupted("an evaluation did not end in twice grpo.stall_seconds") from None
 
     def _set_aside_lost_work(self) -> None:
         """Episodes sampled by weights that a kill lost cannot be trained on. The rest go on."""
-        run, done_below = Path(self._config.out), self._ledger.next_group
+        run, step, done_below = Path(self._config.out), self._progress.step, self._ledger.next_group
         self._admit()
-        for path in journal_paths(run, ARM):
-            number = int(path.name.partition(".")[0])
-            if number in self._ledger.pending:
-                episode = read_episode(path)
-                if not episode or max(_versions(episode), default=0) <= self._progress.step:
+        for path in journal_paths(run):
+            if path.parent.name == ARM:
+                number = int(path.name.partition(".")[0])
+                pending = number in self._ledger.pending
+                if number < done_below and not pending:
                     continue
-            elif number < done_below:
+            elif pending := int(path.parent.name.removeprefix(held_out.ARM_PREFIX)) <= step:
                 continue
-            (run / "discarded").mkdir(exist_ok=True)
-            path.rename(run / "discarded" / f"{path.stem}.{secrets.token_hex(4)}.jsonl")
+            episode = read_episode(path)
+            if episode and not (pending and max(versions(episode), default=0) <= step):
+                self._discards.set_aside(episode, step)
 
 
 @lru_cache(maxsize=2)
 def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
     return random.Random(f"{seed}:{epoch}").sample(range(count), count)
-
-
-def _versions(episode: Episode) -> set[int]:
-    return {version for e in episode.exchanges for version in e.reply.versions or ()}
-
-
-def _describe(groups: Sequence[Group], version: int) -> Metrics:
-    graded = [episode for group in groups for episode in group if episode.reward is not None]
-    return {
-        "reward": fmean(episode.reward or 0 for episode in graded),
-        "compacted": fmean(episode.compacted for episode in graded),
-        "mixed_groups": fmean(len({e.reward for e in group} - {None}) > 1 for group in groups),
-        "errors": sum(map(len, groups)) - len(graded),
-        "staleness": version - min(min(_versions(e), default=version) for e in graded),
-    }

@@ -8,7 +8,8 @@ import torch
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
 from autocompact.train.lora import add_adapters, merged_weights
-from autocompact.train.update import Batch, metrics, micro_batch_loss, plan, summed_loss
+from autocompact.train.shards import load_state, save_state
+from autocompact.train.update import SUMS, Batch, metrics, micro_batch_loss, plan, summed_loss
 
 NOT_FINITE = "the gradient is not finite, so training stops at its last checkpoint"
 
@@ -40,10 +41,10 @@ def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.
             module.attention_dropout = 0.0
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable()
-    return torch.optim.AdamW(_trainable(model).values(), lr=0.0, weight_decay=0.0)
+    return torch.optim.AdamW(trainable(model).values(), lr=0.0, weight_decay=0.0)
 
 
-def _trainable(model: Any) -> dict[str, torch.Tensor]:
+def trainable(model: Any) -> dict[str, torch.Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
@@ -52,17 +53,26 @@ def set_learning_rate(optimizer: Any, rate: float) -> None:
         group["lr"] = rate
 
 
+def set_step(optimizer: torch.optim.Optimizer, step: int) -> None:
+    for state in optimizer.state.values():
+        state["step"] = torch.tensor(float(step))
+
+
 class LocalLearner:
-    def __init__(self, model: Any, config: LearnerConfig, seed: int = 0) -> None:
-        self.model = model
+    def __init__(
+        self, model: Any, config: LearnerConfig, seed: int = 0, reference: Any = None
+    ) -> None:
+        self.model, self._reference = model, reference and reference.eval()
         self._config = config
         self._optimizer = prepare_for_training(model, config, seed)
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         self._optimizer.zero_grad()
-        sums = torch.zeros(3, device=self.model.device)
+        sums = torch.zeros(SUMS, device=self.model.device)
         for rows in plan(batch.rows, self._config.micro_batch_tokens)[0]:
-            loss, part = micro_batch_loss(self.model, rows, batch, self.model.device)
+            loss, part = micro_batch_loss(
+                self.model, rows, batch, self.model.device, self._reference
+            )
             torch.autograd.backward(loss)
             sums += part
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
@@ -70,21 +80,27 @@ class LocalLearner:
             raise UserError(NOT_FINITE)
         set_learning_rate(self._optimizer, batch.learning_rate)
         self._optimizer.step()
-        return metrics(sums, float(norm))
+        return metrics(sums, float(norm), batch)
 
     def loss(self, batch: Batch) -> float:
         [passes] = plan(batch.rows, self._config.micro_batch_tokens)
         return summed_loss(self.model, passes, batch, self.model.device)
 
     def save(self, folder: Path) -> None:
-        state = {"model": _trainable(self.model), "optimizer": self._optimizer.state_dict()}
-        torch.save(state, folder / "learner.pt")
+        def stored(weight: torch.Tensor, kind: str) -> Any:
+            state = {"weights": weight, **self._optimizer.state[weight]}
+            return state.get(kind, torch.zeros_like(weight))  # A weight may never have been used.
+
+        save_state(folder, trainable(self.model), self._optimizer, stored)
 
     def restore(self, folder: Path) -> None:
-        state = torch.load(folder / "learner.pt", map_location="cpu")
-        for name, weight in _trainable(self.model).items():
-            weight.data.copy_(state["model"][name])
-        self._optimizer.load_state_dict(state["optimizer"])
+        def put(weight: torch.Tensor, kind: str, values: torch.Tensor) -> None:
+            if kind == "weights":
+                weight.data.copy_(values.view_as(weight))
+            else:
+                self._optimizer.state[weight][kind] = values.view_as(weight).to(weight.device)
+
+        set_step(self._optimizer, load_state(folder, trainable(self.model), put))
 
     def export(self, folder: Path) -> None:
         self.model.save_pretrained(folder, state_dict=dict(merged_weights(self.model)))

@@ -13,7 +13,8 @@ def total_groups(config: GrpoConfig, tasks: int) -> int | None:
 
 
 def planned_steps(config: GrpoConfig, tasks: int) -> int:
-    total = total_groups(config, tasks)
+    """`tasks` includes the held-out ones."""
+    total = total_groups(config, tasks - int(config.eval_share * tasks))
     steps = config.steps or (total or 0) // config.batch_size
     if total is not None and max(steps, 1) * config.batch_size > total:
         raise UserError(

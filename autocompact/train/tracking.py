@@ -43,6 +43,12 @@ def tracking(config: Config) -> Iterator[Tracker]:
     with run:
         # W&B's own step may not go back, and ours does when a job resumes from a checkpoint.
         run.define_metric("*", step_metric="step")
-        yield lambda metrics: run.log(
-            {k: v for k, v in metrics.items() if isinstance(v, int | float)}
-        )
+
+        def track(metrics: dict[str, Any]) -> None:
+            run.log(
+                {key: value for key, value in metrics.items() if isinstance(value, int | float)}
+            )
+            if alarm := metrics.get("alarm"):
+                run.alert("autocompact", alarm, wait_duration=6 * 3600)
+
+        yield track

@@ -10,6 +10,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 MAX_RATIO = 2.0
+_MAX_DRIFT = 10.0  # Keeps one token's KL estimate finite.
+SUMS = 4  # The length of `micro_batch_loss`'s second result.
 _CHUNK_LOGITS = 1 << 27
 
 
@@ -21,6 +23,7 @@ class Row:
     weights: list[float]  # The advantage, or 1 in SFT; 0 where the token is not trained.
     logprobs: list[float] | None = None  # The sampler's. SFT has none.
     current: list[bool] | None = None  # Sampled by the weights that are being updated.
+    shares: list[float] | None = None  # The weights without their advantage, for the KL term.
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Batch:
     tokens: int  # The loss's denominator: it also counts sampled tokens whose advantage is 0.
     learning_rate: float
     temperature: float = 1.0
+    kl: float = 0.0
 
 
 PADDING = Row([0, 0], [0.0, 0.0])
@@ -47,7 +51,11 @@ def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> list[list[list
 
 
 def micro_batch_loss(
-    model: Callable[..., Any], rows: Sequence[Row], batch: Batch, device: torch.device
+    model: Callable[..., Any],
+    rows: Sequence[Row],
+    batch: Batch,
+    device: torch.device,
+    reference: Callable[..., Any] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """These rows' part of the batch's loss, and sums for `metrics`, to be added over the batch."""
     width = max(len(row.ids) for row in rows)
@@ -59,18 +67,30 @@ def micro_batch_loss(
     ids = padded([row.ids for row in rows], torch.long)
     weights = padded([row.weights for row in rows], torch.float32)
     current = padded([row.current for row in rows], torch.bool)
-    needed = ((weights != 0) | current).any(0)
+    shares = padded([row.shares if batch.kl else None for row in rows], torch.float32)
+    needed = ((weights != 0) | (shares != 0) | current).any(0)
     needed[0], needed[-1] = False, True  # Nothing predicts token 0; a padding row needs one.
     targets = needed.nonzero()[:, 0]
-    # Padding is on the right, where causal attention never looks.
-    logits = model(input_ids=ids, logits_to_keep=targets - 1, use_cache=False).logits
-    logprobs = _logprobs(logits, ids[:, targets], batch.temperature)
+
+    def logprobs_of(model: Callable[..., Any]) -> torch.Tensor:
+        # Padding is on the right, where causal attention never looks.
+        logits = model(input_ids=ids, logits_to_keep=targets - 1, use_cache=False).logits
+        return _logprobs(logits, ids[:, targets], batch.temperature)
+
+    with torch.no_grad():
+        starting = logprobs_of(reference) if reference and batch.kl else None
+    logprobs = logprobs_of(model)
     weights, current = weights[:, targets], current[:, targets]
     gap = torch.zeros_like(logprobs)
     if rows[0].logprobs is not None:
         gap = logprobs.detach() - padded([row.logprobs for row in rows], torch.float32)[:, targets]
     loss = -(weights * gap.exp().clamp(max=MAX_RATIO) * logprobs).sum() / batch.tokens
-    return loss, torch.stack([loss.detach(), gap[current].abs().sum(), current.sum()])
+    kl = torch.zeros_like(loss)
+    if starting is not None:
+        drift = (starting - logprobs).clamp(max=_MAX_DRIFT)
+        kl = (shares[:, targets] * (drift.exp() - drift - 1)).sum() / batch.tokens
+        loss = loss + batch.kl * kl
+    return loss, torch.stack([loss, gap[current].abs().sum(), current.sum(), kl]).detach()
 
 
 def _logprobs(logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -92,6 +112,7 @@ def summed_loss(
     return sum(micro_batch_loss(model, rows, batch, device)[0].item() for rows in passes)
 
 
-def metrics(sums: torch.Tensor, grad_norm: float) -> dict[str, float | None]:
-    loss, gap, measured = sums.tolist()
-    return {"loss": loss, "grad_norm": grad_norm, "gap": gap / measured if measured else None}
+def metrics(sums: torch.Tensor, grad_norm: float, batch: Batch) -> dict[str, float | None]:
+    loss, gap, measured, kl = sums.tolist()
+    found = {"loss": loss, "grad_norm": grad_norm, "gap": gap / measured if measured else None}
+    return found | {"kl": kl} if batch.kl else found

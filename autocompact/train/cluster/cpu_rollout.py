@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -27,6 +28,10 @@ class CpuServer:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path)).float()
         self._sampler = LocalSampler(model, PolicyConfig())
         self._admitting = asyncio.Event()
+        cache = SimpleNamespace(num_gpu_blocks=PolicyConfig().cache_tokens, block_size=1)
+        self.engine = SimpleNamespace(
+            errored=False, vllm_config=SimpleNamespace(cache_config=cache)
+        )
 
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any
@@ -42,7 +47,7 @@ class CpuServer:
             token_ids=piece.ids,
             log_probs=piece.logprobs,
             stop_reason="completed" if whole else "aborted",
-            extra_fields={"global_steps": piece.version},
+            extra_fields={"global_steps": piece.version, "num_cached_tokens": piece.cached},
         )
 
     async def load(self, weights: Weights, version: int) -> None:
@@ -80,6 +85,7 @@ class CpuReplica(RolloutReplica):  # type: ignore[misc]
         actor: Any = ray.remote(CpuServer).options(name=self._server_address, num_cpus=0)
         self._server_handle = actor.remote(self.model_config.path)
         self.servers = [self._server_handle]
+        await self._server_handle.release_kv_cache.remote()  # Until it has started.
 
 
 class CpuAdapter(base.BaseRollout):  # type: ignore[misc]

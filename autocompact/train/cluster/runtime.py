@@ -1,35 +1,60 @@
-"""GRPO on Ray: learners and replicas on GPUs of their own, episodes in actors on any node."""
+"""GRPO on Ray: learners and replicas on GPUs of their own, episodes where there are sandboxes."""
 
 import asyncio
-
-from verl.checkpoint_engine import CheckpointEngineManager
-from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.rollout.llm_server import LLMServerManager
+import logging
+from collections.abc import Sequence
 
 from autocompact.config import Config
 from autocompact.episode import Episode
+from autocompact.policies.tokens import Piece, Request
+from autocompact.runner.nodes import sandbox_nodes
 from autocompact.runner.runner import Attempt
 from autocompact.runner.workers import EpisodeWorkers
+from autocompact.tasks.task import Task
 from autocompact.train.cluster.learner import RayLearner
-from autocompact.train.cluster.sampler import VerlSampler, verl_config
+from autocompact.train.cluster.replicas import ReplicaPool
+from autocompact.train.cluster.sampler import VerlSampler
+from autocompact.train.sizing import episodes_in_cache
+
+log = logging.getLogger(__name__)
 
 
 class RayRuntime:
-    def __init__(self, config: Config) -> None:
-        settings = verl_config(config)
-        transport = omega_conf_to_dataclass(settings.actor_rollout_ref.rollout.checkpoint_engine)
+    def __init__(self, config: Config, tasks: Sequence[Task]) -> None:
+        nodes = sandbox_nodes(config, tasks[0])
         self.learner = RayLearner(config)
-        self.learner.workers.connect(transport)
-        self._servers = LLMServerManager.create(config=settings)
-        replicas = self._servers.get_replicas()
-        self._sync = CheckpointEngineManager(transport, self.learner.workers, replicas)
-        self._workers = EpisodeWorkers(config, VerlSampler(self._servers.get_client()))
+        self.pool = ReplicaPool(config, self.learner)
+        self._sampler = VerlSampler(self.pool.client)
+        self._workers = EpisodeWorkers(config, nodes, self._sampler)
+        # More would evict each other's prefixes, and every turn would be read anew.
+        at_once = episodes_in_cache(config, self.pool.kv_tokens)
+        log.info("the KV cache holds %d tokens: %d episodes at once", self.pool.kv_tokens, at_once)
+        self._room = asyncio.Semaphore(at_once)
+        self._watcher: asyncio.Task[None] | None = None
 
     async def run(self, attempt: Attempt) -> Episode:
-        return await self._workers.run(attempt)
+        async with self._room:
+            self._check_watcher()
+            return await self._workers.run(attempt)
+
+    async def sample(self, request: Request) -> Piece:
+        return await self._sampler.sample(request)
 
     async def publish(self, version: int) -> None:
-        await asyncio.to_thread(self._sync.update_weights, version)  # It would block the loop.
+        self._check_watcher()
+        await self.pool.publish(version)
+        self._watcher = self._watcher or asyncio.create_task(self.pool.watch())
+
+    def metrics(self) -> dict[str, float | None]:
+        return {"sampler_idle": self.pool.idle_share(), "replicas": len(self.pool.replicas)}
 
     async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
         self._workers.close()
+        self.pool.close()
+        self.learner.close()
+
+    def _check_watcher(self) -> None:
+        if self._watcher and self._watcher.done():
+            self._watcher.result()

@@ -1,5 +1,6 @@
 """vLLM replicas under verl: their configuration, and sampling from them."""
 
+import asyncio
 from typing import Any
 
 from hydra import compose, initialize_config_module
@@ -10,12 +11,15 @@ from autocompact.config import Config
 from autocompact.errors import InfrastructureError
 from autocompact.files import find_model
 from autocompact.policies.tokens import Piece, Request
+from autocompact.train.sizing import SAMPLER_SHARE
+
+_TRIES = 10
 
 
 def verl_config(config: Config) -> DictConfig:
     cluster, context = config.cluster, config.context
     on_gpu = cluster.device == "cuda"
-    ours = {
+    ours: dict[str, object] = {
         "model.path": find_model(config.policy.model),
         "model.tokenizer_path": find_model(config.policy.tokenizer or config.policy.model),
         "rollout.name": "vllm" if on_gpu else "cpu",
@@ -23,17 +27,22 @@ def verl_config(config: Config) -> DictConfig:
         "rollout.nnodes": cluster.sampler_nodes,
         "rollout.n_gpus_per_node": cluster.sampler_gpus,
         "rollout.tensor_model_parallel_size": cluster.tensor_parallel,
-        "rollout.gpu_memory_utilization": 0.85,  # The learner has GPUs of its own.
+        "rollout.gpu_memory_utilization": SAMPLER_SHARE,
+        "rollout.enable_prefix_caching": True,
         "rollout.max_model_len": context.window,
         "rollout.prompt_length": context.window,
         "rollout.response_length": context.window,
         "rollout.temperature": config.policy.sampling_temperature,
         "rollout.logprobs_mode": "processed_logprobs",  # After temperature, as the learner's are.
     }
+    if on_gpu:  # A group of its own for each sync, so that replicas can come and go.
+        ours["rollout.checkpoint_engine.engine_kwargs"] = {"nccl": {"rebuild_group": True}}
     with initialize_config_module("verl.trainer.config", version_base=None):
         settings: DictConfig = compose("ppo_trainer")
     for key, value in ours.items():
-        OmegaConf.update(settings, f"actor_rollout_ref.{key}", value)
+        OmegaConf.update(
+            settings, f"actor_rollout_ref.{key}", value, force_add=key.endswith("kwargs")
+        )
     return settings
 
 
@@ -42,13 +51,7 @@ class VerlSampler:
         self._client = client
 
     async def sample(self, request: Request) -> Piece:
-        fields = request.vllm_fields() | {"logprobs": True}
-        try:
-            output = await self._client.generate(
-                request.session, prompt_ids=request.prompt, sampling_params=fields
-            )
-        except RayError as error:
-            raise InfrastructureError(f"a replica failed: {error}") from error
+        output = await self._generate(request)
         # No time is charged to the episode: here it can't be told from queues and weight syncs.
         return Piece(
             list(output.token_ids),
@@ -56,6 +59,20 @@ class VerlSampler:
             version=output.extra_fields["global_steps"],
             cached=output.extra_fields.get("num_cached_tokens"),
         )
+
+    async def _generate(self, request: Request) -> Any:
+        """A dead replica leaves the rotation within a second, and another takes its requests."""
+        fields, failures = request.vllm_fields() | {"logprobs": True}, 0
+        while True:
+            try:
+                return await self._client.generate(
+                    request.session, prompt_ids=request.prompt, sampling_params=fields
+                )
+            except RayError as error:
+                failures += "No available servers" not in str(error)  # policy.timeout bounds that.
+                if failures >= _TRIES:
+                    raise InfrastructureError(f"a replica failed: {str(error)[-600:]}") from error
+                await asyncio.sleep(1)
 
     async def close(self) -> None:
         """The replicas belong to the driver."""

@@ -1,0 +1,95 @@
+"""The cluster's nodes: which of them have sandboxes, and which one is home to a task."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from autocompact.config import Config
+from autocompact.environments.sandboxes import Sandboxes
+from autocompact.errors import UserError
+from autocompact.hashing import digest
+from autocompact.runner.cluster import join_cluster, within
+from autocompact.tasks.task import Task
+
+log = logging.getLogger(__name__)
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str  # Unlike the id, it is the same after Ray restarts.
+    resources: frozenset[str]
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        # No CPU is claimed, so that learners and replicas always find theirs.
+        strategy = NodeAffinitySchedulingStrategy(self.id, soft=False)
+        return {"scheduling_strategy": strategy, "num_cpus": 0}
+
+    def start(self, work: Callable[..., object], *arguments: object) -> Any:
+        return ray.remote(work).options(**self.placement, max_calls=1).remote(*arguments)
+
+
+def live_nodes() -> list[Node]:
+    nodes, seen = [], Counter[str]()
+    for node in sorted(filter(lambda n: n["Alive"], ray.nodes()), key=lambda n: n["NodeID"]):
+        seen[name := node["NodeName"]] += 1
+        unique = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        nodes.append(Node(node["NodeID"], unique, frozenset(node["Resources"])))
+    return nodes
+
+
+def sandbox_nodes(config: Config, task: Task) -> list[Node]:
+    join_cluster(config)
+    wanted = config.cluster.sandbox_resource
+    nodes = [node for node in live_nodes() if not wanted or wanted in node.resources]
+    if not nodes:
+        raise UserError(f"cluster.sandbox_resource: no node has the Ray resource {wanted}")
+    trials = [node.start(sandbox_fault, config, task) for node in nodes]
+    faults = within(config.cluster.timeout, "trying the sandboxes", partial(ray.get, trials))
+    if all(faults):
+        raise UserError(f"no node has a sandbox. On {nodes[0].name}: {faults[0]}")
+    for node, fault in zip(nodes, faults, strict=True):
+        if fault:
+            log.warning("%s runs no episodes: %s", node.name, fault)
+    return [node for node, fault in zip(nodes, faults, strict=True) if not fault]
+
+
+def sandbox_fault(config: Config, task: Task) -> str | None:
+    try:
+        Sandboxes(config).check([task])
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def by_preference(nodes: Sequence[Node], task: Task) -> list[Node]:
+    """The first is its home. If a node comes or goes, only that node's tasks move."""
+    return sorted(nodes, key=lambda node: digest(task.id, node.name))
+
+
+def at_home(
+    config: Config, tasks: Sequence[Task], work: Callable[[Config, Sequence[Task]], list[Value]]
+) -> list[Value]:
+    """Each node works on its own tasks, so it holds only their images."""
+    nodes, shares = sandbox_nodes(config, tasks[0]), defaultdict(list)
+    for task in tasks:
+        shares[by_preference(nodes, task)[0]].append(task)
+    started = [node.start(_checked, work, config, share) for node, share in shares.items()]
+    each = config.cluster.timeout * max(map(len, shares.values()))
+    found = within(config.images.patience + each, "preparing the tasks", partial(ray.get, started))
+    return [value for values in found for value in values]
+
+
+def _checked(
+    work: Callable[[Config, Sequence[Task]], list[Value]], config: Config, tasks: Sequence[Task]
+) -> list[Value]:
+    Sandboxes(config).check(tasks)
+    return work(config, tasks)
