@@ -36,6 +36,6 @@ echo "Installing autocompact[$extra] into .venv" >&2
 .venv/bin/pip install -q uv
 index=$(.venv/bin/pip config get global.index-url 2>/dev/null || true)
 index=${PIP_INDEX_URL:-$index}
-UV_NATIVE_TLS=1 .venv/bin/uv pip install -q --python .venv/bin/python \
+UV_NATIVE_TLS=1 .venv/bin/uv pip install -q --compile-bytecode --python .venv/bin/python \
   ${index:+--default-index "$index"} --editable ".[$extra]"
 echo "$wanted" >"$stamp"

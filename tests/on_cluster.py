@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -100,8 +101,8 @@ def test_a_run_outlives_every_kind_of_kill(tmp_path, rounds):
             assert run.advances(4), f"a dead {victim} ended the run: {run.log.read_text()[-6000:]}"
         else:
             assert run.job.wait(300)
-            said = run.log.read_text()[-3000:]
-            assert victim == "driver" or "exit code 75" in said, said
+            code = re.findall(r"failed with exit code (-?\d+)", run.log.read_text())[-1]
+            assert victim == "driver" or code == "75", run.log.read_text()[-6000:]
     if run.job.poll() is None:
         drivers()[0].kill()
         run.job.wait()
@@ -217,7 +218,8 @@ def test_images_are_spread_and_a_dead_daemon_node_or_silent_worker_costs_no_epis
 @contextmanager
 def docker_node(number, daemon):
     """A further Ray node, with a Docker daemon to itself."""
-    command = f"ray start --block --address 127.0.0.1:6379 --node-name docker{number} "
+    command = f"ray start --block --address 127.0.0.2:6379 --node-name docker{number} "
+    command += f"--node-ip-address 127.0.0.{4 + number} "
     command += f"--min-worker-port 2{5 + number}000 --max-worker-port 2{5 + number}999 "
     command += f"--object-store-memory 100000000 --dashboard-agent-listen-port 5237{number}"
     variables = os.environ | {"DOCKER_HOST": f"unix://{daemon.folder}/socket"}

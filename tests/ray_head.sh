@@ -3,11 +3,13 @@
 set -euo pipefail
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
-export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0  # On loopback: no search for an outside address.
 export DOCKER_HOST=unix:///nonexistent # These two nodes have no Docker.
 export RAY_enable_worker_prestart=false RAY_prestart_worker_first_driver=false
-node=(--node-ip-address 127.0.0.1 --num-cpus 16 --num-gpus 2 --object-store-memory 300000000)
-ray start --head --node-name first "${node[@]}" --disable-usage-stats >/dev/null
-ray start --address 127.0.0.1:6379 --node-name second "${node[@]}" \
+# Ray takes loopback addresses other than 127.0.0.1 as given. Its own search for an outside address
+# finds no route in the namespace.
+node=(--num-cpus 16 --num-gpus 2 --object-store-memory 300000000)
+ray start --head --node-ip-address 127.0.0.2 --node-name first "${node[@]}" \
+  --disable-usage-stats >/dev/null
+ray start --address 127.0.0.2:6379 --node-ip-address 127.0.0.3 --node-name second "${node[@]}" \
   --dashboard-agent-listen-port 52366 --min-worker-port 20000 --max-worker-port 24999 >/dev/null
 "$@"

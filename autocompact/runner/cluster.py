@@ -71,6 +71,6 @@ def within(seconds: float, what: str, work: Callable[[], Value]) -> Value:
             return in_background(work).result(min(seconds, threading.TIMEOUT_MAX))
     except RayError as error:
         cause = repr(error.cause) if isinstance(error, RayTaskError) else str(error)
-        raise Interrupted(f"{what} failed: {cause[-600:]}") from None
+        raise Interrupted(f"{what} failed: {cause[:600]}") from None
     except TimeoutError:
         raise Interrupted(f"{what} did not finish in {seconds:g} s") from None

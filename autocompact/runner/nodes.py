@@ -34,7 +34,7 @@ class Node:
         return {"scheduling_strategy": strategy, "num_cpus": 0}
 
     def start(self, work: Callable[..., object], *arguments: object) -> Any:
-        return ray.remote(work).options(**self.placement, max_calls=1).remote(*arguments)
+        return ray.remote(max_calls=1)(work).options(**self.placement).remote(*arguments)
 
 
 def live_nodes() -> list[Node]:

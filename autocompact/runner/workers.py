@@ -95,10 +95,11 @@ class EpisodeWorkers:
         self._workers: dict[Node, list[Any]] = {node: [] for node in nodes}
         self._watchers: list[asyncio.Task[None]] = []
         options = {"max_concurrency": 1_000_000, "max_restarts": -1, "max_task_retries": _RESTARTS}
+        self._sampler = ray.put(sampler)  # Held here, as a restart reads it again.
         self.count = max(config.cluster.episode_workers, len(nodes))
         for node in islice(cycle(nodes), self.count):
             actor: Any = ray.remote(EpisodeWorker).options(**options, **node.placement)
-            self._workers[node].append(actor.remote(config, sampler, bool(reviewer)))
+            self._workers[node].append(actor.remote(config, self._sampler, bool(reviewer)))
 
     async def run(self, attempt: Attempt) -> Episode:
         """At its task's home, which has the image, or else on the next node that works."""
@@ -115,7 +116,7 @@ class EpisodeWorkers:
                 except RayTaskError:
                     raise  # A fault of ours, which any node would have.
                 except (RayError, InfrastructureError) as error:
-                    cause = f"{node.name}: {str(error)[-400:]}"
+                    cause = f"{node.name}: {str(error)[:400]}"
             deadline = deadline or time.monotonic() + self._patience
             if time.monotonic() > deadline:
                 raise Interrupted(f"no node can run {attempt.id}. On {cause}")

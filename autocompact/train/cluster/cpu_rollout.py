@@ -40,7 +40,8 @@ class CpuServer:
 
         await self._admitting.wait()
         keys = "max_tokens", "seed", "stop_token_ids", "temperature", "top_p"
-        request = Request(request_id, prompt_ids, *(sampling_params[key] for key in keys))
+        # verl gives each request a new id, and vLLM finds its cache by content.
+        request = Request(str(prompt_ids[:16]), prompt_ids, *(sampling_params[key] for key in keys))
         piece = await self._sampler.sample(request)
         whole = piece.ids[-1] in request.stop_ids or len(piece.ids) == request.max_tokens
         return TokenOutput(
