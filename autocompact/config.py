@@ -209,6 +209,11 @@ class ClusterConfig(Section):
     kv_fill: Annotated[float, Meta(gt=0, le=1)] = 0.5  # Of the window, in a running episode's mean.
     timeout: Positive = 7200  # Seconds for a start, an update, a weight sync or a checkpoint.
     heartbeat: Positive = 300  # Seconds of silence after which a worker or replica is replaced.
+    bf16: bool | None = None  # For the learner's weights. Unset: on GPUs.
+
+    @property
+    def in_bf16(self) -> bool:
+        return self.device == "cuda" if self.bf16 is None else self.bf16
 
 
 class PretrainConfig(Section):

@@ -130,6 +130,7 @@ def test_a_run_outlives_every_kind_of_kill(tmp_path, rounds):
     print(f"{len(victims)} kills, {len(trained)} groups trained, {len(discards)} episodes redone")
 
 
+@pytest.mark.slow
 async def test_replicas_keep_their_episodes_drop_their_caches_and_are_replaced(tmp_path):
     words = [*PRACTICE, *SMALL, "cluster={learner_nodes: 1, sampler_gpus: 2}", f"out={tmp_path}"]
     config = load_recipe(ROOT / "recipes/grpo_swegym.yaml", words)[0].config

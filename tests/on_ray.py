@@ -19,8 +19,9 @@ from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
 from autocompact.runner.cluster import join_cluster
 from autocompact.runner.folder import read_episodes
-from autocompact.train.learner import LocalLearner
+from autocompact.train.learner import LocalLearner, trainable
 from autocompact.train.lora import merged_weights
+from autocompact.train.shards import load_state
 from autocompact.train.update import Batch, Row
 
 CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
@@ -35,8 +36,9 @@ def first_gradient(worker):
     return 10 * torch.cat([safe_get_full_optimizer_state(w, "exp_avg").flatten() for w in trained])
 
 
-def ray_learner(folder, nodes, gpus, **settings):
+def ray_learner(folder, nodes, gpus, bf16=False, **settings):
     cluster = {"device": "cpu", "learner_nodes": nodes, "learner_gpus": gpus, "sampler_gpus": 1}
+    cluster["bf16"] = bf16
     policy = {"model": str(folder / "start")}
     config = make_config(folder, job="grpo", cluster=cluster, policy=policy, **settings)
     join_cluster(config)
@@ -99,6 +101,38 @@ def test_a_checkpoint_moves_between_one_process_and_two_ranks(tmp_path, switch):
     assert_same_weights(tmp_path / "trained", unbroken.model)
     (back := local_learner()).restore(tmp_path)
     assert back.update(batches[3]) == pytest.approx(unbroken.update(batches[3]), rel=1e-3)
+
+
+def test_in_bf16_small_steps_add_up_and_rotary_frequencies_stay_exact(tmp_path):
+    def masters(folder):
+        flat = {}
+        load_state(folder, trainable(model), lambda w, _, v: flat.update({w: v}), ("weights",))
+        return torch.cat(list(flat.values()))
+
+    def frequencies(worker):
+        return worker._model.model.rotary_emb.inv_freq
+
+    model = tiny_model(moe=True)
+    exact = model.model.rotary_emb.inv_freq.clone()
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    model.save_pretrained(tmp_path / "start")
+    start = torch.cat([weight.detach().flatten() for weight in model.parameters()])
+    local, batch = LocalLearner(model, LearnerConfig()), random_batch(0, learning_rate=1e-6)
+    with ray_learner(tmp_path, 1, 2, bf16=True, learner={"micro_batch_tokens": 1}) as ranks:
+        assert torch.equal(
+            ray.get(ranks.workers.workers[0].__ray_call__.remote(frequencies)), exact
+        )
+        for _ in range(4):
+            assert ranks.update(batch) == pytest.approx(local.update(batch), rel=0.1)
+        ranks.save(tmp_path)
+        moved = masters(tmp_path) - start
+        expected = torch.cat([weight.detach().flatten() for weight in model.parameters()]) - start
+        assert torch.cosine_similarity(moved, expected, 0) > 0.9
+        assert moved.norm().item() == pytest.approx(expected.norm().item(), rel=0.05)
+        results = [ranks.update(random_batch(seed)) for seed in (1, 2)]
+        ranks.restore(tmp_path)
+        assert [ranks.update(random_batch(seed)) for seed in (1, 2)] == results
 
 
 def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):

@@ -38,7 +38,7 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_works_without_and_with_the_train_extra(clone, tmp_path, serve, source):
     uv, home = (sys.executable, "-m", "uv"), tmp_path / "elsewhere"
     home.mkdir()

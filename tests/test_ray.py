@@ -27,6 +27,7 @@ def submit(out, *overrides):
     return read_lines(out / "metrics.jsonl")
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, practice):
     tasks = TasksConfig(str(shared("tasks/local.jsonl")), ids=["pallets__flask-5014"])
     sandboxes().prepare(*load_tasks(tasks))  # The namespace has no package index.
@@ -50,12 +51,12 @@ def inner_tests(tmp_path, *arguments):
 
 
 @pytest.mark.timeout(1800)
-def test_zero3_annotation_replicas_and_one_kill_of_each_kind(tmp_path):
+def test_zero3_annotation_and_one_kill_of_each_kind(tmp_path):
     inner_tests(tmp_path, "tests/on_ray.py", "tests/on_cluster.py")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(6000)
-@pytest.mark.parametrize("name", ["kill", "images", "doctor", "quickstart"])
+@pytest.mark.parametrize("name", ["kill", "replicas", "images", "doctor", "quickstart"])
 def test_on_a_cluster(tmp_path, name):
     inner_tests(tmp_path, "-m", "slow", "-k", name, "tests/on_cluster.py")

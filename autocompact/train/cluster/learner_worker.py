@@ -43,7 +43,7 @@ def deepspeed_config(config: Config, offload: bool = False) -> dict[str, Any]:
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": config.learner.max_grad_norm,
-        "bf16": {"enabled": on_gpu},
+        "bf16": {"enabled": config.cluster.in_bf16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_force_ds_cpu_optimizer": False,  # One AdamW everywhere, and nothing to compile.
@@ -67,9 +67,10 @@ class LearnerWorker(Worker):  # type: ignore[misc]
         import deepspeed
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-        on_gpu = self._config.cluster.device == "cuda"
+        config = self._config
+        on_gpu = config.cluster.device == "cuda"
+        dtype = torch.bfloat16 if config.cluster.in_bf16 else torch.float32
         os.environ["LOCAL_RANK"] = str(torch.cuda.current_device() if on_gpu else 0)
-        config, dtype = self._config, torch.bfloat16 if on_gpu else torch.float32
         patience = timedelta(seconds=config.cluster.timeout)
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=patience)
         settings = deepspeed_config(config, config.learner.offload_optimizer)
