@@ -202,7 +202,7 @@ def test_images_are_spread_and_a_dead_daemon_node_or_silent_worker_costs_no_epis
         words += [f"images={{archives: {archives}, reserve_gb: 0, size_gb: 0.01}}"]
 
         evaluate("spread")
-        held = [{tag for i in d.api.images("team/*") for tag in i["RepoTags"]} for d in daemons]
+        held = [{tag for i in d.api.images("team/calc*") for tag in i["RepoTags"]} for d in daemons]
         assert all(held) and not held[0] & held[1] and len(held[0] | held[1]) == 8
         faults.append(lambda: actors("EpisodeWorker")[0].suspend())
         evaluate("silent worker")
