@@ -217,19 +217,21 @@ def test_images_are_spread_and_a_dead_daemon_node_or_silent_worker_costs_no_epis
 
 
 @contextmanager
-def docker_node(number, daemon):
-    """A further Ray node, with a Docker daemon to itself."""
-    command = f"ray start --block --address 127.0.0.2:6379 --node-name docker{number} "
+def further_node(number, *wrapper):
+    command = f"ray start --block --address 127.0.0.2:6379 --node-name extra{number} "
     command += f"--node-ip-address 127.0.0.{4 + number} "
     command += f"--min-worker-port 2{5 + number}000 --max-worker-port 2{5 + number}999 "
     command += f"--object-store-memory 100000000 --dashboard-agent-listen-port 5237{number}"
-    variables = os.environ | {"DOCKER_HOST": f"unix://{daemon.folder}/socket"}
-    with subprocess.Popen(command.split(), env=variables, stdout=subprocess.DEVNULL) as node:
+    with subprocess.Popen([*wrapper, *command.split()], stdout=subprocess.DEVNULL) as node:
         try:
-            wait_until(lambda: f"docker{number}" in [each.name for each in live_nodes()], 120)
+            wait_until(lambda: f"extra{number}" in [each.name for each in live_nodes()], 120)
             yield node.pid
         finally:
             kill_tree(node.pid)
+
+
+def docker_node(number, daemon):
+    return further_node(number, "env", f"DOCKER_HOST=unix://{daemon.folder}/socket")
 
 
 def kill_tree(pid):
@@ -247,6 +249,18 @@ def test_the_doctor_visits_every_node(tmp_path, capsys):
     checks = "versions", "storage", "sandbox", "gold patch"
     assert passed == {("all", "rollout"), *((n, c) for n in ("first", "second") for c in checks)}
     assert not list(tmp_path.iterdir())
+    own_folder = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs own {tmp_path} && exec "$@"',
+        "sh",
+    )
+    with further_node(0, *own_folder):
+        for command, cause in (("doctor", "storage on extra0"), ("run", "is not by extra0")):
+            assert main([command, "grpo_swegym", *PRACTICE, *SMALL, f"out={tmp_path}"]) == 2
+            assert cause in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import subprocess
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import (
+    AUTOCOMPACT,
     COMPACT,
     FIX,
     PRACTICE,
+    ROOT,
     SUBMIT,
     SUMMARY,
     Script,
@@ -22,6 +25,7 @@ from support import (
     read_lines,
     tiny_model,
 )
+from test_sft import wandb_history
 
 from autocompact.cli import main
 from autocompact.config import GrpoConfig, LearnerConfig
@@ -129,10 +133,14 @@ def test_any_number_of_ranks_reads_what_any_number_wrote(tmp_path_factory, size,
     assert torch.rand(1) == drawn
 
 
-def train(out, *words):
-    command = ["run", "grpo_swegym", *PRACTICE, "runtime=local", "policy.backend=local"]
-    command += ["grpo={steps: 2, batch_size: 2, group_size: 4, learning_rate: 1e-4, eval_share: 0}"]
-    return main([*command, f"out={out}", *words])
+def command(out, *overrides):
+    words = ["run", "grpo_swegym", *PRACTICE, "runtime=local", "policy.backend=local"]
+    words += ["grpo={steps: 2, batch_size: 2, group_size: 4, learning_rate: 1e-4, eval_share: 0}"]
+    return [*words, f"out={out}", *overrides]
+
+
+def train(out, *overrides):
+    return main(command(out, *overrides))
 
 
 @pytest.mark.parametrize("lora", ["null", "2"])
@@ -162,6 +170,21 @@ def test_the_controls_train_without_the_tool_and_with_forced_compaction(tmp_path
     assert train(tmp_path / "forced", "context={strategy: threshold, force_at: 70}") == 0
     for update in read_lines(tmp_path / "forced/metrics.jsonl"):
         assert update["tokens_summary"] > 0 == update["chose_to_compact"] and update["gap"] < 1e-4
+
+
+def test_wandb_gets_every_metric_and_the_alarm(tmp_path):
+    words = "grpo={steps: 5, batch_size: 1}", "wandb.project=test"
+    subprocess.run(
+        [ROOT / "tests/isolated.sh", AUTOCOMPACT, *command(tmp_path, *words)], check=True
+    )
+    [file] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    for logged, update in zip(
+        wandb_history(file), read_lines(tmp_path / "metrics.jsonl"), strict=True
+    ):
+        assert {
+            k: v for k, v in update.items() if isinstance(v, int | float)
+        }.items() <= logged.items()
+    assert b"DOES NOT CALL" in file.read_bytes()
 
 
 def test_held_out_tasks_are_evaluated_with_fixed_weights_and_never_trained(tmp_path, capsys):

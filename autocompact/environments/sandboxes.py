@@ -18,7 +18,7 @@ from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import REPOSITORY, Environment, Opener
 from autocompact.sandbox.bubblewrap import open_bubblewrap
 from autocompact.sandbox.docker import open_docker
-from autocompact.tasks.task import Checkout, Image, InlineFiles, Repository, Task
+from autocompact.tasks.task import Checkout, Image, InlineFiles, Repository, Task, image_of
 
 _OPENERS: dict[str, Opener] = {
     "docker": open_docker,
@@ -117,13 +117,6 @@ class Sandboxes:
                 else FolderStore(self._images, _OPENERS[backend])
             )
         return self._stores[backend]
-
-
-def image_of(repository: Repository) -> Image | None:
-    """The image that must be obtained for it."""
-    if isinstance(repository, Checkout) and repository.image:
-        return Image(repository.image)
-    return repository if isinstance(repository, Image) else None
 
 
 def _key(repository: Repository) -> str:

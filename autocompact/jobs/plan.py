@@ -91,7 +91,7 @@ def _replicas(config: Config, shape: Shape) -> tuple[str, int]:
 
 
 def _sandboxes(config: Config, kv_tokens: int | None) -> list[str]:
-    tasks, sandbox, grpo = count_tasks(config.tasks), config.sandbox, config.grpo
+    (tasks, images), sandbox, grpo = count_tasks(config.tasks), config.sandbox, config.grpo
     workers = config.cluster.episode_workers if config.runtime == "ray" else 1
     bounds = {"concurrency": workers * config.concurrency, "the tasks": tasks * config.repeats}
     if kv_tokens:
@@ -103,5 +103,5 @@ def _sandboxes(config: Config, kv_tokens: int | None) -> list[str]:
     return [
         f"Sandboxes: {most} at once, bound by {cause}. At their limits that is "
         f"{most * sandbox.cpus} CPUs and {most * sandbox.memory_gb:g} GiB, over all sandbox nodes.",
-        f"Images: about {tasks * each:,.0f} GiB for {tasks} tasks, spread over those nodes.",
+        f"Images: about {images * each:,.0f} GiB for {images} images, spread over those nodes.",
     ]

@@ -74,6 +74,10 @@ def _keep_apart(jobs: Sequence[tuple[Config, list[Task]]]) -> None:
 
 
 def _run(job: Job, tasks: list[Task]) -> None:
+    if job.config.runtime == "ray":
+        from autocompact.runner.nodes import check_shared
+
+        check_shared(job.config)
     if job.config.job in ("collect", "evaluate"):
         run_episodes(job, tasks)
         return

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from autocompact.config import Config
-from autocompact.environments.sandboxes import Sandboxes, image_of
+from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.evaluate.predictions import read_predictions
 from autocompact.files import write_atomically
@@ -19,7 +19,7 @@ from autocompact.runner.prepare import available, prepare_all
 from autocompact.runner.runner import for_each, retried
 from autocompact.runner.validate import Validity, validate_all
 from autocompact.tasks.load import load_tasks
-from autocompact.tasks.task import Task
+from autocompact.tasks.task import Task, image_of
 
 log = logging.getLogger(__name__)
 

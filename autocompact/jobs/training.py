@@ -35,7 +35,7 @@ def run_sft(config: Config) -> None:
     record_manifest(run, config, {grpo.ARM: identity(config) | {"sft.data": data.hash}})
     write_json(run / EXAMPLES, {"format": FORMAT_VERSION, **data.describe()})
     with tracking(config) as track:
-        if _begin(config, steps):
+        if not is_exported(run, steps):
             with _learner(config) as learner:
                 checkpoints = Checkpoints(run, learner, config.learner, track)
                 sft.train_sft(config, data, learner, checkpoints)
@@ -63,7 +63,7 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
     _record(config, tasks)
     tasks = admit(config, tasks)
     run, steps = Path(config.out), planned_steps(config.grpo, len(tasks))
-    if not _begin(config, steps):
+    if is_exported(run, steps):
         return
 
     async def train(runtime: Runtime, track: Tracker) -> None:
@@ -89,21 +89,10 @@ def start_runtime(config: Config, tasks: Sequence[Task]) -> Runtime:
 
 def run_pretrain(config: Config) -> None:
     _record(config)
-    if _begin(config, config.pretrain.steps):
+    if not is_exported(Path(config.out), config.pretrain.steps):
         learner, chat = pretrain(config)
         export_model(Path(config.out), learner, chat.tokenizer, config.pretrain.steps)
 
 
 def _record(config: Config, tasks: Sequence[Task] = ()) -> None:
     record_manifest(Path(config.out), config, {grpo.ARM: identity(config, tasks)})
-
-
-def _begin(config: Config, steps: int) -> bool:
-    """False if the job is already done."""
-    if is_exported(Path(config.out), steps):
-        return False
-    if config.runtime == "ray":
-        from autocompact.runner.cluster import join_cluster
-
-        join_cluster(config)
-    return True

@@ -39,6 +39,16 @@ class Results:
     corrections: list[Correction]  # The first ones.
     details: dict[str, Any]  # A collection's `data`; SFT's `examples` and `check`.
 
+    @property
+    def columns(self) -> list[str]:
+        keys = dict.fromkeys(key for update in self.metrics for key in update)
+        return [key for key in keys if key not in ("groups", "alarm")]
+
+    @property
+    def alarm(self) -> str | None:
+        last = self.metrics[-1] if self.metrics else {}
+        return f"Step {last['step']}: {last['alarm']}." if "alarm" in last else None
+
 
 def read_results(run: Path) -> Results:
     manifest = read_manifest(run)
@@ -88,7 +98,7 @@ def _details(run: Path) -> dict[str, Any]:
 
 def headlines(results: Results) -> list[str]:
     """What a job came to, in words."""
-    lines = [f"Step {m['step']}: {m['alarm']}." for m in results.metrics[-1:] if "alarm" in m]
+    lines = [results.alarm] if results.alarm else []
     if card := results.details.get("data"):
         kinds = ", ".join(f"{kind} {count}" for kind, count in card["kinds"].items())
         lines.append(

@@ -1,6 +1,8 @@
 """The cluster's nodes: which of them have sandboxes, and which one is home to a task."""
 
 import logging
+import os
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,6 +46,24 @@ def live_nodes() -> list[Node]:
         unique = name if seen[name] == 1 else f"{name}#{seen[name]}"
         nodes.append(Node(node["NodeID"], unique, frozenset(node["Resources"])))
     return nodes
+
+
+def check_shared(config: Config) -> None:
+    """A node with a folder of its own at `out` would keep its journals to itself."""
+    join_cluster(config)
+    wanted = config.cluster.sandbox_resource
+    nodes = [node for node in live_nodes() if not wanted or {wanted, "GPU"} & node.resources]
+    with tempfile.NamedTemporaryFile(dir=config.out, prefix=".shared-") as mark:
+        looks = [node.start(_exists, mark.name) for node in nodes]
+        seen = within(config.cluster.timeout, "looking for `out`", partial(ray.get, looks))
+    if blind := [node.name for node, sees in zip(nodes, seen, strict=True) if not sees]:
+        raise UserError(
+            f"{config.out} must be shared by all nodes, and is not by {', '.join(blind)}"
+        )
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path)
 
 
 def sandbox_nodes(config: Config, task: Task) -> list[Node]:

@@ -6,9 +6,9 @@ from multiprocessing.pool import ThreadPool
 from msgspec import Struct
 from tqdm import tqdm
 
-from autocompact.environments.sandboxes import Sandboxes, image_of
+from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError, Unavailable, UserError
-from autocompact.tasks.task import Task
+from autocompact.tasks.task import Task, image_of
 
 _FAILURES_IN_A_ROW = 20
 

@@ -12,7 +12,7 @@ from autocompact.hashing import digest
 from autocompact.tasks.practice import practice_task
 from autocompact.tasks.rows import OWN_KEYS, task_from_row
 from autocompact.tasks.sources import Source, find_source, rows_of
-from autocompact.tasks.task import Task
+from autocompact.tasks.task import Task, image_of
 
 _MOST_LINKS = 8
 _NAMES_SHOWN = 20
@@ -37,13 +37,15 @@ def load_tasks(config: TasksConfig) -> list[Task]:
     return tasks
 
 
-def count_tasks(config: TasksConfig) -> int:
-    """A hub data set is not fetched where the filters say how many tasks they keep at most."""
-    source = _chain(config.source)[-1]
-    on_hub = source.definition and source.definition.hub
-    rows = source.definition and not config.split and source.definition.rows
-    bounds = [bound for bound in (len(config.ids), config.sample, config.limit, rows) if bound]
-    return min(bounds) if on_hub and bounds else len(load_tasks(config))
+def count_tasks(config: TasksConfig) -> tuple[int, int]:
+    """Tasks, and their images. A hub data set is not fetched if a bound on its size is known."""
+    definition = _chain(config.source)[-1].definition
+    if definition and definition.hub:
+        rows = None if config.split else definition.rows
+        if bounds := list(filter(None, (len(config.ids), config.sample, config.limit, rows))):
+            return min(bounds), min(bounds)
+    tasks = load_tasks(config)
+    return len(tasks), len({digest(t.repository) for t in tasks if image_of(t.repository)})
 
 
 def is_generated(config: TasksConfig) -> bool:

@@ -53,3 +53,10 @@ class Task(Struct, frozen=True):
     reinstall: str = ""  # Runs between the patch and the tests, offline.
     eval_script: str | None = None  # The data set's own: it reinstalls, adds the tests, runs them.
     repo: str = ""
+
+
+def image_of(repository: Repository) -> Image | None:
+    """The image that must be obtained for it."""
+    if isinstance(repository, Checkout) and repository.image:
+        return Image(repository.image)
+    return repository if isinstance(repository, Image) else None
