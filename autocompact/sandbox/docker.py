@@ -66,6 +66,8 @@ def _remove(api: Any, name: str) -> None:
             return
         except (DockerException, OSError) as error:  # Such as a removal that is under way.
             cause = error
+            if attempt >= 2 and not isinstance(error, DockerException):
+                break  # The daemon is down, and the episode is waiting to move to another node.
             time.sleep(0.01 * 1.6**attempt)
     log.warning("container %s could not be removed, so the next job will try: %s", name, cause)
 
