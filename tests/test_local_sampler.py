@@ -7,9 +7,12 @@ import torch
 from support import tiny_model
 from transformers import AutoModelForCausalLM, GPT2Config
 
-from autocompact.config import PolicyConfig
+from autocompact.config import LearnerConfig, PolicyConfig
 from autocompact.policies.local import LocalSampler
+from autocompact.policies.prefix_cache import PrefixCache
 from autocompact.policies.tokens import Request
+from autocompact.train.learner import LocalLearner
+from autocompact.train.update import Batch, Row
 
 
 def request(session, prompt, seed=0, max_tokens=8, temperature=1.0, top_p=1.0):
@@ -90,3 +93,21 @@ async def test_tokens_are_drawn_at_the_rates_that_are_reported():
     assert {token: n / 4000 for token, n in counts.items()} == pytest.approx(reported, abs=0.025)
     greedy = await sampler.sample(request("g", [7], max_tokens=1, temperature=0))
     assert greedy.ids == [max(reported, key=reported.get)]
+
+
+async def test_sampler_and_learner_both_apply_the_temperature():
+    model = tiny_model(vocabulary=2)
+    model.lm_head = torch.nn.Linear(32, 2)
+    model.lm_head.load_state_dict({"weight": torch.zeros(2, 32), "bias": torch.tensor([2.0, 0.0])})
+    piece = await LocalSampler(model, PolicyConfig()).sample(request("s", [1], temperature=0.5))
+    assert (piece.ids, piece.logprobs) == ([0], [pytest.approx(-0.0181, abs=1e-4)])
+    row = Row([1, 0], [0, 1], [0, *piece.logprobs], [False, True])
+    result = LocalLearner(model, LearnerConfig()).update(Batch([row], 1, 0, temperature=0.5))
+    assert (result["loss"], result["gap"]) == pytest.approx((0.0181, 0), abs=1e-4)
+
+
+async def test_new_weights_are_refused_if_the_cache_cannot_be_emptied(monkeypatch):
+    sampler = LocalSampler(tiny_model(), PolicyConfig())
+    monkeypatch.setattr(PrefixCache, "clear", lambda self: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        await sampler.load(dict(tiny_model(seed=1).named_parameters()), version=4)
