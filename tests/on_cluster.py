@@ -106,9 +106,15 @@ def test_a_run_outlives_every_kind_of_kill(tmp_path, rounds):
     if run.job.poll() is None:
         drivers()[0].kill()
         run.job.wait()
+    finish_and_check(run)
+
+
+def finish_and_check(run):
     steps = len(run.updates) + 2
     assert main(["submit", "grpo_swegym", *run.words, f"grpo.steps={steps}"]) == 0
-    wait_until(lambda: (run.out / "report.html").exists() and not drivers(), 400)
+    wait_until(drivers, 120)
+    wait_until(lambda: not drivers(), 400)
+    assert (run.out / "report.html").exists()
 
     updates = run.updates
     ledger = read_json(saved_checkpoints(run.out)[-1] / "progress.json")["ledger"]
@@ -127,7 +133,7 @@ def test_a_run_outlives_every_kind_of_kill(tmp_path, rounds):
     discards = (
         read_lines(run.out / "discards.jsonl") if (run.out / "discards.jsonl").exists() else []
     )
-    print(f"{len(victims)} kills, {len(trained)} groups trained, {len(discards)} episodes redone")
+    print(f"{len(trained)} groups trained, {len(discards)} episodes redone")
 
 
 @pytest.mark.slow

@@ -10,6 +10,10 @@ export RAY_enable_worker_prestart=false RAY_prestart_worker_first_driver=false
 node=(--num-cpus 16 --num-gpus 2 --object-store-memory 300000000)
 ray start --head --node-ip-address 127.0.0.2 --node-name first "${node[@]}" \
   --disable-usage-stats >/dev/null
+# With one folder for both, each node would unpack an upload over the other's.
+second=$(mktemp -d /tmp/ray.XXXX)
+trap 'rm -rf "$second"' EXIT
 ray start --address 127.0.0.2:6379 --node-ip-address 127.0.0.3 --node-name second "${node[@]}" \
+  --temp-dir "$second" \
   --dashboard-agent-listen-port 52366 --min-worker-port 20000 --max-worker-port 24999 >/dev/null
 "$@"
