@@ -59,7 +59,8 @@ def test_an_installed_copy_works_without_and_with_the_train_extra(clone, tmp_pat
     succeed(autocompact, "run", "evaluate", "tasks.source=tasks.jsonl", policy, cwd=home)
     assert read_json(home / "runs/evaluate/summary.json")["arms"]["default"]["solved"] == 1
     for recipe, extra in (("quickstart", "train"), ("grpo_swegym", "gpu")):
-        [line] = run(autocompact, "run", recipe, cwd=home).stderr.splitlines()
+        refused = run(autocompact, "run", recipe, "policy.model=practice_base", cwd=home)
+        [line] = refused.stderr.splitlines()
         assert f'pip install ".[{extra}]"' in line
 
     succeed("venv/bin/pip", "install", "--no-compile", "torch==2.13.0", cwd=home)
