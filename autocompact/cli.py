@@ -30,15 +30,16 @@ def run(arguments: argparse.Namespace) -> None:
         log.info(line)
 
     from autocompact.jobs.run import run_recipe
-    from autocompact.report.results import arms_table, headlines
+    from autocompact.report.findings import findings, headlines
+    from autocompact.report.tables import arms_table
     from autocompact.report.terminal import table
 
     # Under `ray job submit` this may be the head node's copy, not the one that the user edited.
     source = f"{path.absolute()} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
-    results = run_recipe(jobs, source)
-    if results.arms:
-        print(table(arms_table(results)))
-    for line in headlines(results):
+    report = run_recipe(jobs, source)
+    if arms := report.runs[0].arms:
+        print(table(arms_table(arms)))
+    for line in (*findings(report.comparison), *headlines(report.runs[0])):
         print(line)
     print(f"Report: {jobs[-1].config.out}/report.html")
 
@@ -136,22 +137,29 @@ def _settings(arguments: argparse.Namespace) -> "Config":
 
 
 def report(arguments: argparse.Namespace) -> None:
-    from autocompact.report.html import with_stages, write_report
+    from autocompact.report.exports import export_report
+    from autocompact.report.html import Report
 
     path = arguments.output or arguments.runs[0] / "report.html"
-    write_report([results for run in arguments.runs for results in with_stages(run)], path)
-    print(path)
+    if path.suffix.lower() not in (".html", ".htm") or (
+        arguments.output and not path.parent.is_dir()
+    ):
+        raise UserError(f"--output must be an .html file in a folder that exists, not {path}")
+    made = Report(arguments.runs, path, arguments.difficulty_from)
+    made.write()
+    print(path, *export_report(made), sep="\n")
 
 
 def show(arguments: argparse.Namespace) -> None:
     from autocompact.journal import read_episode
-    from autocompact.report.results import arms_table, read_results
+    from autocompact.report.results import read_results
+    from autocompact.report.tables import arms_table
     from autocompact.report.terminal import episode_list, table, transcript
     from autocompact.runner.folder import journal_path
 
     if arguments.episode is None:
         results = read_results(arguments.run)
-        print(episode_list(results), table(arms_table(results)), sep="\n\n")
+        print(episode_list(results), table(arms_table(results.arms)), sep="\n\n")
     elif episode := read_episode(journal_path(arguments.run, arguments.episode)):
         print(transcript(episode))
     else:
@@ -200,9 +208,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
         command.set_defaults(handler=handler)
 
-    command = commands.add_parser("report", help="write one HTML report for the runs")
+    command = commands.add_parser("report", help="write one report for the runs, and its exports")
     command.add_argument("runs", nargs="+", type=Path, metavar="run")
     command.add_argument("--output", type=Path, help="default: report.html in the first run")
+    command.add_argument(
+        "--difficulty-from", type=Path, metavar="RUN", help="bin tasks by this other run's results"
+    )
     command.set_defaults(handler=report)
 
     command = commands.add_parser("show", help="list a run's episodes, or print one")

@@ -61,9 +61,9 @@ class PolicyConfig(Section):
 
 
 class ContextConfig(Section):
-    strategy: Literal["none", "threshold", "learned", "summary_ignored"] = "learned"
+    strategy: Literal["none", "threshold", "keep_last", "learned", "summary_ignored"] = "learned"
     window: Count = 32768  # No request's input plus output exceeds this.
-    force_at: Count | None = None  # Compact when the context reaches this many tokens.
+    force_at: Count | None = None  # Compact so that no request's input exceeds this.
     keep_turns: Whole = 2  # Whole turns carried across a compaction.
     reply_tokens: Count | None = None  # Unset: a quarter of the window, at most 4,096.
     summary_tokens: Count | None = None  # Unset: an eighth of the window, at most 2,048.
@@ -88,6 +88,7 @@ class LimitsConfig(Section):
     steps: Count = 100  # Turns of an episode; one that only calls compact() is free.
     tokens: Count | None = None  # Tokens that the model may write in an episode.
     seconds: Positive = 7200  # Time spent in an episode's commands and model calls.
+    usd: Positive | None = None  # The reply that takes the modelled cost past this is not acted on.
     command_seconds: Positive = 120
     test_seconds: Positive = 1800
 
@@ -118,9 +119,29 @@ class ImagesConfig(Section):
 class PricesConfig(Section):
     """USD per million tokens."""
 
+    preset: str | None = None  # A name in configs/prices/, or a file. The keys below amend it.
     input: NotNegative = 0
     cached: NotNegative | None = None  # Unset: a fifth of the input price.
     output: NotNegative = 0
+    source: str = ""  # Whose prices they are,
+    date: str = ""  # and when they were read.
+
+    @property
+    def cached_rate(self) -> float:
+        return self.input / 5 if self.cached is None else self.cached
+
+    @property
+    def are_set(self) -> bool:
+        return bool(self.input or self.cached or self.output)
+
+
+class EvaluationConfig(Section):
+    """A finished run may be run again with other values. That calls no model."""
+
+    budgets: Annotated[tuple[Positive, ...], Meta(max_length=100)] = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
+    gold: bool = True  # Grade each gold patch too, to show the tasks that cannot be won here.
+    official: bool = False  # Rescore the predictions with the unmodified SWE-bench harness.
+    difficulty_from: str | None = None  # Bin tasks by this other run. Unset: by their labels.
 
 
 class JudgeConfig(Section):
@@ -241,6 +262,7 @@ class Config(Section, kw_only=True):
     images: ImagesConfig = field(default_factory=ImagesConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     prices: PricesConfig = field(default_factory=PricesConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)

@@ -10,11 +10,17 @@ FORMAT_VERSION = 1
 
 Outcome = Literal["resolved", "unresolved", "error"]
 Purpose = Literal["action", "summary"]
-Trigger = Literal["model", "forced"]
+Trigger = Literal["model", "forced", "rule"]  # A rule is the strategy's own, such as keep_last.
 Finish = Literal["stop", "length"]
 ReviewPoint = Literal["trigger", "summary", "continuation"]
 Reason = Literal[
-    "submitted", "step_limit", "token_limit", "time_limit", "window_full", "compaction_loop"
+    "submitted",
+    "step_limit",
+    "token_limit",
+    "time_limit",
+    "cost_limit",
+    "window_full",
+    "compaction_loop",
 ]
 Spans = list[tuple[int, int]]  # Half-open ranges of message numbers.
 ToolSchema = dict[str, Any]  # In OpenAI's form, which chat templates take too.
@@ -112,10 +118,13 @@ class Step(Record, frozen=True):
 
 
 class Compaction(Record, frozen=True):
+    """The latest view rewrote history: with the pending summary, or else with none."""
+
     trigger: Trigger
     accepted: bool  # An unusable summary leaves the context as it was.
     tokens_before: int
     tokens_after: int
+    limit: int | None = None  # The size at which the context counts as full.
 
 
 class Stop(Record, frozen=True):
@@ -130,13 +139,23 @@ class Grade(Record, frozen=True):
     failed: tuple[str, ...] = ()  # Required tests that did not hold.
 
 
+class Interim(Record, frozen=True):
+    """The verdicts on an earlier work tree, at which some budget would have stopped."""
+
+    calls: int  # The work tree is the one after so many calls were acted on.
+    resolved: bool
+    official: bool
+
+
 class Failure(Record, frozen=True):
     """Our infrastructure failed. A retry goes on from the entries before this one."""
 
     cause: str
 
 
-Entry = Start | Message | Call | Review | View | Step | Compaction | Stop | Grade | Failure
+Entry = (
+    Start | Message | Call | Review | View | Step | Compaction | Stop | Grade | Interim | Failure
+)
 
 
 @dataclass
@@ -149,6 +168,17 @@ class Exchange:
     result: Step | Compaction | None = None
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """What an accepted compaction did."""
+
+    compaction: Compaction
+    calls: int  # Made before the new context was first used.
+    before: list[Message]
+    after: list[Message]
+    summary: Message | None  # As the model wrote it.
+
+
 class Episode:
     def __init__(self, start: Start, entries: Iterable[Entry] = ()) -> None:
         self.start = start
@@ -156,6 +186,8 @@ class Episode:
         self.context: list[Message] = []
         self.exchanges: list[Exchange] = []
         self.compactions: list[Compaction] = []
+        self.rewrites: list[Rewrite] = []
+        self.interims: dict[int, Interim] = {}
         self.failures: list[str] = []
         self.patch = b""
         self.reason: Reason | None = None
@@ -167,6 +199,7 @@ class Episode:
         self.compactions_in_a_row = 0
         self.steps_since_compaction: int | None = None
         self._numbers: dict[Message, int] = {}
+        self._former_context: list[Message] = []
         for entry in entries:
             self.apply(entry)
 
@@ -182,7 +215,7 @@ class Episode:
 
     @property
     def compacted(self) -> bool:
-        return any(compaction.accepted for compaction in self.compactions)
+        return bool(self.rewrites)
 
     @property
     def pending(self) -> Exchange | None:
@@ -193,7 +226,10 @@ class Episode:
         return self._numbers.get(message)
 
     def resolve(self, spans: Spans) -> list[Message]:
-        return [message for start, stop in spans for message in self.messages[start:stop]]
+        messages: list[Message] = []
+        for start, stop in spans:
+            messages += self.messages[start:stop]
+        return messages
 
     def apply(self, entry: Entry) -> None:
         match entry:
@@ -201,7 +237,7 @@ class Episode:
                 self._numbers[entry] = len(self.messages)
                 self.messages.append(entry)
             case View():
-                self.context = self.resolve(entry.context)
+                self._former_context, self.context = self.context, self.resolve(entry.context)
             case Call():
                 self.exchanges.append(Exchange(entry, self.messages[entry.reply]))
                 self.seconds += entry.seconds
@@ -213,18 +249,26 @@ class Episode:
             case Step():
                 self._apply_step(entry)
             case Compaction():
-                self.exchanges[-1].result = entry
-                self.compactions.append(entry)
-                self.wants_compaction = False
-                self.compactions_in_a_row += 1
-                if entry.accepted:
-                    self.steps_since_compaction = 0
+                self._apply_compaction(entry)
             case Stop():
                 self.reason = entry.reason
             case Grade():
                 self.grade = entry
+            case Interim():
+                self.interims[entry.calls] = entry
             case Failure():
                 self.failures.append(entry.cause)
+
+    def _apply_compaction(self, compaction: Compaction) -> None:
+        self.compactions.append(compaction)
+        if asked := self.pending:
+            asked.result = compaction
+            self.wants_compaction = False
+            self.compactions_in_a_row += 1
+        if compaction.accepted:
+            self.steps_since_compaction = 0
+            contexts, summary = (self._former_context, self.context), asked.reply if asked else None
+            self.rewrites.append(Rewrite(compaction, len(self.exchanges), *contexts, summary))
 
     def _apply_step(self, step: Step) -> None:
         self.exchanges[-1].result = step

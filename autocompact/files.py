@@ -24,7 +24,7 @@ BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 
 def find(name: str, folder: str, suffix: str) -> Path:
     """The file at the path `name`, or else the bundled one of that name."""
-    for path in (Path(name).expanduser(), BUNDLED / folder / f"{name}{suffix}"):
+    for path in (Path(name).expanduser(), BUNDLED / folder / f"{name.lower()}{suffix}"):
         if path.is_file():
             return path
     known = ", ".join(sorted(path.stem for path in (BUNDLED / folder).glob(f"*{suffix}")))
@@ -108,12 +108,14 @@ def _with_json_decoded(value: Any, kind: Any) -> Any:
     return msgspec.json.decode(value)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, sync: bool = True) -> None:
+    """Without `sync` the file survives a kill, but perhaps not a power cut."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # Writers may race.
     with partial.open("wb") as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
     partial.replace(path)
 
 

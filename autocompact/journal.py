@@ -31,8 +31,9 @@ def read_episode(path: Path) -> Episode | None:
 class Journal:
     """Appends to an episode. What was added reaches the disk together, at `commit`."""
 
-    def __init__(self, path: Path, start: Start) -> None:
-        stored = read_episode(path)
+    def __init__(self, path: Path, start: Start, stored: Episode | None = None) -> None:
+        """`stored` spares reading the file again."""
+        stored = stored or read_episode(path)
         self.episode = stored or Episode(start)
         self._path = path
         self._uncommitted: list[Entry] = [] if stored else [start]

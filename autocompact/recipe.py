@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from autocompact.config import Config
+from autocompact.config import Config, PricesConfig
 from autocompact.errors import UserError
 from autocompact.files import find, read_yaml
 
@@ -30,6 +30,7 @@ _RUN_FILES = {
     "data",
     "check",
     "logs",
+    "official",
 }
 _TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "retries")
 
@@ -117,6 +118,16 @@ def _typed(settings: dict[str, Any], place: str) -> Config:
         raise UserError(f"{place}{key.rstrip('`')}: {fault.partition(' - at ')[0]}") from error
 
 
+def _with_preset(prices: dict[str, Any]) -> dict[str, Any]:
+    if not prices.get("preset"):
+        return prices
+    path = find(str(prices["preset"]), "configs/prices", ".yaml")
+    preset: Any = OmegaConf.to_container(read_yaml(path))
+    if prices.keys() & {"input", "cached", "output"}:  # They are no longer the source's.
+        preset |= {"source": "", "date": ""}
+    return {**preset, **prices}
+
+
 def _check_names(value: Any, kind: msgspec.inspect.Type, place: str) -> Any:
     """Refuses an unknown key or choice, with a hint. A choice may be in any letter case."""
     if isinstance(kind, msgspec.inspect.LiteralType):
@@ -126,6 +137,8 @@ def _check_names(value: Any, kind: msgspec.inspect.Type, place: str) -> Any:
         return value.lower()
     if not (isinstance(kind, msgspec.inspect.StructType) and isinstance(value, dict)):
         return value
+    if kind.cls is PricesConfig:
+        value = _with_preset(value)
     known = {field.name: field.type for field in kind.fields}
     for key in value:
         if key not in known:

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh dev ip:iproute2 g++:g++ shellcheck:shellcheck patch:patch openssl:openssl \
-  unzip:unzip \
+  unzip:unzip chromium:chromium \
   dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap skopeo:skopeo umoci:umoci
 # Only for Qwen's real vocabulary, which its makers ship in this package.
 .venv/bin/python -c 'from importlib.metadata import version; version("qwen-agent")' 2>/dev/null ||

@@ -16,6 +16,7 @@ context:
   observation_tokens: 40
 limits: {steps: 10, command_seconds: 10, test_seconds: 10}
 prices: {input: 1, cached: 0.2, output: 5}  # Nominal, so that the arms' costs can be compared.
+evaluation: {budgets: [0.0002, 0.0003, 0.0004, 0.0005, 0.0007, 0.001]}
 learner: {gradient_checkpointing: false, micro_batch_tokens: 2048, checkpoint_every: 10}
 
 stages:

@@ -1,15 +1,13 @@
 import json
 import os
 import shutil
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import ExitStack
 from importlib.metadata import distribution
 
 import pytest
 from hypothesis import HealthCheck, settings
 from images import CALC_IMAGE, build_calc, own_daemon
-from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, shared
+from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, serving, shared
 
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
@@ -113,37 +111,11 @@ def backend(request, daemon, monkeypatch):
 
 @pytest.fixture
 def serve():
-    """Starts a loopback server from `answer(path, body) -> (status, body[, headers])`.
+    """Starts servers as `serving` does, and keeps each request's path and key in `serve.keys`."""
+    with ExitStack() as servers:
 
-    It gives the URL, and keeps each request's path and key in `serve.keys`.
-    """
-    servers = []
+        def start(answer):
+            return servers.enter_context(serving(answer, start.keys))
 
-    def start(answer):
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                start.keys.append((self.path, self.headers["Authorization"]))
-                status, response, *headers = answer(self.path, request)
-                content = json.dumps(response).encode()
-                self.send_response(status)
-                self.send_header("Content-Type", "application/json")
-                self.send_header("Content-Length", str(len(content)))
-                for name, value in (headers[0] if headers else {"Retry-After-Ms": "1"}).items():
-                    self.send_header(name, value)
-                with suppress(ConnectionError):
-                    self.end_headers()
-                    self.wfile.write(content)
-
-            def log_message(self, *arguments):
-                pass
-
-        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=servers[-1].serve_forever, args=[0.01], daemon=True).start()
-        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
-
-    start.keys = []
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+        start.keys = []
+        yield start

@@ -3,8 +3,10 @@
 import json
 import os
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import msgspec
@@ -178,6 +180,37 @@ def asks_for_summary(chat, request):
 
 def tool_results(episode):
     return [message.content for message in episode.messages if message.role == "tool"]
+
+
+@contextmanager
+def serving(answer, keys=None):
+    """The URL of a loopback server made from `answer(path, body) -> (status, body[, headers])`."""
+    keys = [] if keys is None else keys
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            keys.append((self.path, self.headers["Authorization"]))
+            status, response, *headers = answer(self.path, request)
+            content = json.dumps(response).encode()
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(content)))
+            for name, value in (headers[0] if headers else {"Retry-After-Ms": "1"}).items():
+                self.send_header(name, value)
+            with suppress(ConnectionError):
+                self.end_headers()
+                self.wfile.write(content)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()
 
 
 def chat_response(*calls, content=None, finish=None, prompt_tokens=500, cached=None):

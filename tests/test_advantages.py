@@ -3,8 +3,9 @@
 import pytest
 from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play
 
+from autocompact.data.advantages import advantages
 from autocompact.errors import InfrastructureError
-from autocompact.train.advantages import advantages, weigh
+from autocompact.train.weights import weigh
 
 
 async def group_of(out, chat, *shapes):

@@ -122,8 +122,18 @@ async def test_compaction_that_does_not_help_is_not_repeated_without_end(tmp_pat
     task = msgspec.structs.replace(TASK, statement=TASK.statement + " a" * padding)
     replies = agent(qwen, [(FIX, words(300))], summary=" b" * 400)
     episode, script = await play(tmp_path, qwen, replies, task, context=context)
-    assert sum(asks_for_summary(qwen, request) for request in script.requests) == 2
+    # A second request for a summary would itself be past the threshold.
+    assert sum(asks_for_summary(qwen, request) for request in script.requests) == 1
     assert (episode.reason, episode.outcome) == ("compaction_loop", "resolved")
+
+
+async def test_a_result_that_the_summary_could_not_see_is_carried(tmp_path, qwen):
+    context = {"strategy": "threshold", "force_at": 2500, "keep_turns": 0}
+    episode, _ = await play(
+        tmp_path, qwen, agent(qwen, [words(1200), words(1201)]), context=context
+    )
+    [rewrite] = episode.rewrites
+    assert rewrite.after[2:-1] == rewrite.before[-2:]
 
 
 async def test_a_model_that_only_compacts_is_stopped(tmp_path, qwen):
@@ -176,7 +186,7 @@ REPLIES = st.lists(CALLS, min_size=1, max_size=4).map(tuple) | st.sampled_from([
     summary=st.sampled_from(["", SUMMARY, " b" * 900]),
     context=st.fixed_dictionaries(
         {
-            "strategy": st.sampled_from(["threshold", "learned", "summary_ignored"]),
+            "strategy": st.sampled_from(["threshold", "keep_last", "learned", "summary_ignored"]),
             "window": st.integers(1500, 3000),
             "force_at": st.sampled_from([None, 1200, 1500]),
             "keep_turns": st.integers(0, 3),
@@ -190,6 +200,7 @@ def test_every_request_fits_and_every_sampled_token_is_trained_once(
     out, replies = tmp_path_factory.mktemp("run"), agent(qwen, actions, summary)
     episode, script = asyncio.run(play(out, qwen, replies, context=context))
     assert_sound(episode, script, context["window"])
+    assert all(len(request.prompt) <= (context["force_at"] or 3000) for request in script.requests)
     trained = [
         (s.ids[: span.start], s.ids[span]) for s in segments(episode) for _, span in s.replies
     ]

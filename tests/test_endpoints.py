@@ -132,7 +132,7 @@ def test_errors_score_nothing_and_a_rerun_finishes_only_them(evaluate, tmp_path)
     settings = "repeats=2", "concurrency=1", "retries=0"
     evaluate([chat_response(FIX, SUBMIT), (503, {})], *settings)
     arm = the_arm(tmp_path)
-    assert (arm["episodes"], arm["errors"], arm["solved"]) == (2, 1, 1)
+    assert (arm["episodes"], arm["errors"], arm["solved"]) == (2, 1, 0.5)
     assert len(evaluate([chat_response(SUBMIT)], *settings)[1]) == 1
     assert (the_arm(tmp_path)["errors"], the_arm(tmp_path)["solved"]) == (0, 0.5)
     assert evaluate([(503, {})], *settings) == (0, [])
@@ -161,8 +161,7 @@ def test_report_and_show_keep_text_as_text(evaluate, tmp_path, capsys):
     run = (tmp_path / "run").rename(tmp_path / "<script>")
     assert main(["report", str(run)]) == 0
     page = (run / "report.html").read_text()
-    assert "&lt;script&gt;" in page
-    assert "<script>" not in page
+    assert "<h1>&lt;script&gt;" in page
     assert main(["show", str(run)]) == main(["show", str(run), "default/calc.0"]) == 0
     shown = capsys.readouterr().out
     assert "default/calc.0" in shown

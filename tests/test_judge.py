@@ -293,6 +293,7 @@ def test_the_viewers_show_each_proposal_beside_its_correction(job, capsys):
     job.proposals = [bash("touch '<script>'"), SUMMARY, SUBMIT]
     assert job([ruling("compact"), KEEP, KEEP]) == 0
     [section] = (job.run / "report.html").read_text().split('<section class="correction">')[1:]
+    section = section.partition("</section>")[0]
     assert all(text in section for text in ("&lt;script&gt;", "compact()", "SECRET REASON"))
     assert "<script>" not in section
     assert main(["show", str(job.run), "collect/calc.0"]) == 0

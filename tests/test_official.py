@@ -1,8 +1,6 @@
 """Our verdicts against the official harness's, on real tasks in images with the official layout."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -44,12 +42,14 @@ def test_our_verdicts_equal_the_official_harness_s(rows, serve, tmp_path, capsys
 
     words = ["run", "evaluate", f"out={tmp_path}/run", f"tasks.source={tasks}", "concurrency=2"]
     words += [f"policy={{backend: chat, model: fixes, url: '{serve(answer)}'}}"]
+    words += ["evaluation={official: true, gold: false}"]
     assert main([*words, "arms={fixes: {}, idles: {policy: {model: idles}}}"]) == 0
-    for arm, predictions in (("fixes", "preds.jsonl"), ("idles", "preds/idles.0.jsonl")):
-        harness = [sys.executable, "-m", "swebench.harness.run_evaluation", "--run_id", "check"]
-        harness += ["-d", tasks, "-p", tmp_path / "run" / predictions, "--max_workers", "2"]
-        subprocess.run(harness, cwd=tmp_path, check=True)
-        report = read_json(tmp_path / f"{arm}.check.json")
+    first = (tmp_path / "run/preds/fixes.0.jsonl").read_bytes()
+    assert (tmp_path / "run/preds.jsonl").read_bytes() == first
+    for arm, found in read_json(tmp_path / "run/summary.json")["arms"].items():
+        assert found["solved_harness"] == found["solved"] == (arm == "fixes")
+        assert (found["harness_errors"], found["harness_disagrees"]) == (0, [])
+        [report] = map(read_json, (tmp_path / "run/official").glob(f"{arm}.*.json"))
         theirs = dict.fromkeys(report["resolved_ids"], True)
         theirs |= dict.fromkeys(report["unresolved_ids"], False)
         assert theirs == dict.fromkeys(TASKS, arm == "fixes")

@@ -28,13 +28,13 @@ from support import (
     write_rows,
 )
 
+from autocompact.data.advantages import advantages
 from autocompact.environments.workspace import Workspace
 from autocompact.policies.tokens import TokenPolicy
 from autocompact.runner.runner import Attempt, Runner, for_each
 from autocompact.sandbox import docker as docker_backend
 from autocompact.sandbox.base import owner
 from autocompact.sandbox.shell import START
-from autocompact.train.advantages import advantages
 
 
 def first_processes():

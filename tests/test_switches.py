@@ -30,11 +30,11 @@ from test_sft import wandb_history
 from autocompact.cli import main
 from autocompact.config import GrpoConfig, LearnerConfig
 from autocompact.runner.folder import read_episodes
-from autocompact.train.advantages import weigh
 from autocompact.train.describe import describe
 from autocompact.train.health import compaction_alarm
 from autocompact.train.learner import LocalLearner
 from autocompact.train.shards import KINDS, load_state, save_state
+from autocompact.train.weights import weigh
 
 LOOK = bash("true")
 LONG = [LOOK, COMPACT, SUMMARY, LOOK, LOOK, FIX, SUBMIT]

@@ -14,7 +14,7 @@ from autocompact.formats.calls import parse_hermes, parse_xml
 from autocompact.formats.encoder import ContextEncoder
 from autocompact.formats.load import load_format
 from autocompact.policies.tokens import Piece
-from autocompact.train.advantages import weigh
+from autocompact.train.weights import weigh
 
 FIRST_CONTROL_ID = 151643
 TOOLS = tool_schemas(compact=True)

@@ -7,6 +7,7 @@ from autocompact.agent.review import Reviewer, question
 from autocompact.agent.window import Window, only_compacts
 from autocompact.compaction import STRATEGIES
 from autocompact.config import Config
+from autocompact.cost import Meter
 from autocompact.environments.workspace import Workspace
 from autocompact.episode import (
     Call,
@@ -46,20 +47,24 @@ class Agent:
         self._journal, self._episode = journal, journal.episode
         self._session = policy.session(self._episode)
         self._ruler = self._session.ruler
+        self._strategy = STRATEGIES[config.context.strategy]
+        self._meter = Meter(self._episode, config.prices)
         if not self._episode.context:
-            self._show(prompts.opening(statement, STRATEGIES[config.context.strategy].offers_tool))
+            self._show(prompts.opening(statement, self._strategy.offers_tool))
         self._window = Window(config.context, prompts, self._ruler, self._episode.messages[:2])
 
     async def run(self, workspace: Workspace) -> None:
-        episode = self._episode
+        episode, budget = self._episode, self._config.limits.usd
         while episode.reason is None:
             exchange = episode.pending
             if exchange is None:
                 await self._ask()
+            elif budget and self._meter.total() > budget:
+                self._journal.commit(Stop("cost_limit"))
             elif self._reviewer and not exchange.review:
                 await self._review(self._reviewer, exchange)
             elif exchange.call.trigger:
-                self._compact(exchange.call.trigger, exchange.reply)
+                self._compact(exchange.call.trigger, exchange)
             else:
                 await self._act(exchange.reply, workspace)
 
@@ -68,16 +73,20 @@ class Agent:
         size = self._ruler.size(episode.context)
         if reason := self._limit_reached():
             self._journal.commit(Stop(reason))
+        elif (shorter := [*self._strategy.rewrite(episode.context, settings)]) != episode.context:
+            self._replace_context(shorter, "rule")
         elif episode.wants_compaction or (window.forces and size >= window.trigger):
-            if episode.compactions_in_a_row >= settings.compactions_in_a_row:
-                self._journal.commit(Stop("compaction_loop"))
-            else:
-                trigger: Trigger = "model" if episode.wants_compaction else "forced"
-                await self._call(
-                    window.summary_context(episode.context), settings.summary_limit, trigger
-                )
+            await self._ask_for_summary("model" if episode.wants_compaction else "forced")
         else:
             await self._call(episode.context, min(settings.reply_limit, window.ceiling - size))
+
+    async def _ask_for_summary(self, trigger: Trigger) -> None:
+        settings, in_a_row = self._config.context, self._episode.compactions_in_a_row
+        context = self._window.summary_context(self._episode.context)
+        if in_a_row >= settings.compactions_in_a_row or (in_a_row and not context):
+            self._journal.commit(Stop("compaction_loop"))
+        else:
+            await self._call(context, settings.summary_limit, trigger)
 
     def _limit_reached(self) -> Reason | None:
         episode, limits = self._episode, self._config.limits
@@ -126,12 +135,18 @@ class Agent:
             number = self._journal.store(self._session.adopt(correction))
         self._journal.commit(Review(asked.point, verdict.reason, number, verdict.off_track))
 
-    def _compact(self, trigger: Trigger, summary: Message) -> None:
-        before = self._episode.context
-        after = self._window.compacted(before, summary)
-        self._show(after or [*before, Message("user", "harness", self._prompts.summary_rejected)])
-        sizes = self._ruler.size(before), self._ruler.size(self._episode.context)
-        self._journal.commit(Compaction(trigger, after is not None, *sizes))
+    def _compact(self, trigger: Trigger, summary: Exchange) -> None:
+        before, seen = self._episode.context, self._episode.resolve(summary.call.context)
+        after = self._window.compacted(before, seen, summary.reply)
+        refusal = Message("user", "harness", self._prompts.summary_rejected)
+        self._replace_context(after or [*before, refusal], trigger, after is not None)
+
+    def _replace_context(
+        self, context: list[Message], trigger: Trigger, accepted: bool = True
+    ) -> None:
+        sizes = self._ruler.size(self._episode.context), self._ruler.size(context)
+        self._show(context)
+        self._journal.commit(Compaction(trigger, accepted, *sizes, self._window.limit))
 
     async def _act(self, reply: Message, workspace: Workspace) -> None:
         if refusal := self._refuse(reply):

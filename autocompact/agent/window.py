@@ -24,16 +24,23 @@ class Window:
         self._strategy = STRATEGIES[config.strategy]
         self.forces = self._strategy.always_forces or config.force_at is not None
         # An action's input plus output stays below the ceiling, so a summary always has room.
-        self.ceiling = config.window
+        self.ceiling, request = config.window, 0
         if self.forces or self._strategy.offers_tool:
-            self.ceiling -= self._request_tokens() + config.summary_limit
-        # Forced compaction fires here, while a useful reply would still fit.
-        self.trigger = min(config.force_at or config.window, self.ceiling - config.reply_limit // 4)
+            request = self._request_tokens()
+            self.ceiling -= request + config.summary_limit
+        # Forced compaction fires while a useful reply would still fit, and so would its request.
+        self._threshold = (config.force_at or config.window) - request
+        self.trigger = min(self._threshold, self.ceiling - config.reply_limit // 4)
+
+    @property
+    def limit(self) -> int:
+        """The size at which the context is full."""
+        return self.trigger if self.forces else self.ceiling
 
     def check_opening(self, task: str) -> None:
         size = self._ruler.size(self._opening)
         if size >= self.trigger:
-            key = "force_at" if self.trigger == self._config.force_at else "window"
+            key = "force_at" if self.trigger == self._threshold else "window"
             raise UserError(
                 f"context.{key}={getattr(self._config, key)} leaves no room to work on {task}: "
                 f"its prompt takes {size} tokens, and must stay under {max(self.trigger, 0)}"
@@ -56,14 +63,14 @@ class Window:
         """Ends a new last message with how full the context is, if that is switched on."""
         if not self._config.show_usage:
             return context
-        limit = self.trigger if self.forces else self.ceiling
-        note = f"\n[context: {self._ruler.size(context)} of {limit} tokens]"
+        note = f"\n[context: {self._ruler.size(context)} of {self.limit} tokens]"
         return [*context[:-1], structs.replace(context[-1], content=context[-1].content + note)]
 
     def summary_context(self, context: list[Message]) -> list[Message] | None:
         """The live context, then the request for a summary. None if nothing can fit."""
         request = Message("user", "harness", self._prompts.summary_request)
         room = self._config.window - self._config.summary_limit
+        room = min(room, self._config.force_at or room)
         turns = split_turns(context)[1]
         latest = turns[-1] if turns else []
         earlier = context[: len(context) - len(latest)]
@@ -78,8 +85,10 @@ class Window:
             latest = [self._cut(message, cap) for message in turns[-1]] if cap > 0 else []
         return [*earlier, *latest, request]
 
-    def compacted(self, context: Sequence[Message], reply: Message) -> list[Message] | None:
-        """The context that follows a summary, or None if the reply is not one."""
+    def compacted(
+        self, context: Sequence[Message], seen: Sequence[Message], reply: Message
+    ) -> list[Message] | None:
+        """The context that follows a summary of `seen`, or None if the reply is not one."""
         text = reply.content[after_thinking(reply.content) :].strip()
         if reply.calls or text.startswith("<tool_call>") or not text.removeprefix(SUMMARY_HEADING):
             return None
@@ -90,7 +99,8 @@ class Window:
         # The new summary takes the place of older ones, and of the turn that asked for it.
         turns = split_turns([m for m in context if m.author != "compressor"])[1]
         turns = [turn for turn in turns if not only_compacts(turn[0])]
-        for kept in range(min(len(turns), self._config.keep_turns), -1, -1):
+        unseen = bool(turns) and not set(turns[-1]) <= set(seen)  # Then nothing else holds it.
+        for kept in range(min(len(turns), max(self._config.keep_turns, unseen)), -1, -1):
             rebuilt = self._strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
             if rebuilt[-1] is summary:
                 rebuilt = self.with_usage(rebuilt)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from autocompact.collect.ledger import Ledger
 from autocompact.config import Config
+from autocompact.cost import price
 from autocompact.episode import Usage
-from autocompact.evaluate.cost import price
 from autocompact.prompts import load_protocol
 from autocompact.tasks.load import count_tasks
 

@@ -8,9 +8,9 @@ import msgspec
 
 from autocompact.agent.review import Verdict
 from autocompact.config import PricesConfig
+from autocompact.cost import price
 from autocompact.episode import FORMAT_VERSION, Usage
 from autocompact.errors import UserError
-from autocompact.evaluate.cost import price
 from autocompact.files import append_line, whole_lines
 
 NAME = "judge.jsonl"

@@ -13,9 +13,9 @@ from autocompact.collect.ledger import NAME, Answered, Ledger
 from autocompact.collect.protocol import Rules
 from autocompact.collect.verdict_form import read_verdict, request_messages, verdict_schema
 from autocompact.config import JudgeConfig
+from autocompact.cost import price
 from autocompact.episode import Usage
 from autocompact.errors import InfrastructureError, Stopped, UserError
-from autocompact.evaluate.cost import price
 from autocompact.files import drop_cut_line
 from autocompact.hashing import digest
 from autocompact.policies.base import WindowExceeded

@@ -17,7 +17,19 @@ class Dropped:
     turn: int | None = None  # The one reply that is not trained on. None: the whole example.
 
 
+@dataclass(frozen=True)
+class Kept:
+    example: str
+    segment: Sequence[Exchange]
+    trained: Sequence[Exchange]
+
+
 def select(episode: Episode) -> Iterator[Example | Dropped]:
+    for found in sift(episode):
+        yield _example(episode, found) if isinstance(found, Kept) else found
+
+
+def sift(episode: Episode) -> Iterator[Kept | Dropped]:
     done = 0
     for number, segment in enumerate(split_exchanges(episode)):
         name, earlier = f"{episode.start.id}#{number}", episode.exchanges[:done]
@@ -32,7 +44,7 @@ def select(episode: Episode) -> Iterator[Example | Dropped]:
             else:
                 trained.append(exchange)
         if trained:
-            yield _example(name, episode, segment, trained)
+            yield Kept(name, segment, trained)
         else:
             yield Dropped(name, "nothing_to_train")
 
@@ -46,13 +58,12 @@ def kind_of(exchange: Exchange) -> ReviewPoint | None:
     return "continuation" if exchange.review and exchange.review.point == "continuation" else None
 
 
-def _example(
-    name: str, episode: Episode, segment: Sequence[Exchange], trained: Sequence[Exchange]
-) -> Example:
+def _example(episode: Episode, kept: Kept) -> Example:
+    segment, trained = kept.segment, kept.trained
     messages = [*episode.resolve(segment[-1].call.context), segment[-1].reply]
     replies, kinds = {exchange.reply for exchange in trained}, set(map(kind_of, trained))
     example = Example(
-        id=name,
+        id=kept.example,
         task=episode.start.task,
         outcome=episode.outcome,
         kinds=[kind for kind in get_args(ReviewPoint) if kind in kinds],

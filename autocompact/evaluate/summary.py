@@ -1,63 +1,127 @@
-"""A line of figures for each episode, and their means for an arm."""
+"""An arm's figures, as summary.json gives them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, median, pstdev
+from typing import Any, get_args
 
-from autocompact.config import PricesConfig
-from autocompact.episode import Episode, Outcome
-from autocompact.evaluate.cost import billed_usd, cost_usd
+import msgspec
 
+from autocompact.evaluate.arm import Arm
+from autocompact.evaluate.behaviour import Firing, Phase
+from autocompact.evaluate.figures import Figures
+from autocompact.evaluate.intervals import rate_interval
 
-@dataclass(frozen=True)
-class Figures:
-    id: str
-    outcome: Outcome
-    official: bool
-    reason: str
-    steps: int
-    compactions: int
-    corrections: int
-    peak_tokens: int
-    cost_usd: float
-    billed_usd: float | None
+READINGS = ("submitted", "work_tree")
+_MEANS = ("cost_usd", "steps", "seconds", "peak_tokens", "dependency", "corrections")
+_FEWEST_TO_FLAG = 5
+_ONE_LENGTH = 0.1  # The deviation of the firings' lengths, over their mean.
 
 
-def measure(episode: Episode, prices: PricesConfig) -> Figures:
-    usages = [exchange.call.usage for exchange in episode.exchanges]
-    return Figures(
-        id=episode.start.id,
-        outcome=episode.outcome,
-        official=bool(episode.grade and episode.grade.official),
-        reason=episode.reason or "unfinished",
-        steps=episode.steps,
-        compactions=sum(compaction.accepted for compaction in episode.compactions),
-        corrections=sum(exchange.reply.author == "judge" for exchange in episode.exchanges),
-        peak_tokens=max((usage.input + usage.output for usage in usages), default=0),
-        cost_usd=cost_usd(episode, prices),
-        billed_usd=billed_usd(episode, prices),
-    )
-
-
-def summarize(episodes: Sequence[Figures]) -> dict[str, Any]:
-    """Errors are counted, and left out of every share and mean."""
-    graded = [episode for episode in episodes if episode.outcome != "error"]
-    columns: dict[str, list[float]] = {
-        "solved": [episode.outcome == "resolved" for episode in graded],
-        "solved_official": [episode.official for episode in graded],
-        "compacted": [episode.compactions > 0 for episode in graded],
-        "cost_usd": [episode.cost_usd for episode in graded],
-        "steps": [episode.steps for episode in graded],
-        "peak_tokens": [episode.peak_tokens for episode in graded],
-        "corrections": [episode.corrections for episode in graded],
-    }
-    if billed := [episode.billed_usd for episode in graded if episode.billed_usd is not None]:
-        columns["billed_usd"] = billed
+def summarize(arm: Arm) -> dict[str, Any]:
+    """Solve rates are over all planned episodes, and the other figures over the graded ones."""
+    graded = arm.graded
     return {
-        "episodes": len(episodes),
-        "errors": len(episodes) - len(graded),
-        **{name: fmean(values) if values else None for name, values in columns.items()},
+        "episodes": len(arm.episodes),
+        "errors": len(arm.episodes) - len(graded),
+        "not_run": sum(arm.planned.values()) - len(arm.episodes),
+        "tasks": len(arm.planned),
+        **rate("solved", arm, arm.solved()),
+        "solved_strict": _overall(arm, arm.shares(lambda e: e.outcome == "resolved")),
+        "gold_fails": arm.gold_fails,
+        **_rescored(arm),
+        "compacted": mean(bool(episode.firings) for episode in graded),
+        **{name: mean(getattr(episode, name) for episode in graded) for name in _MEANS},
+        "median_seconds": median(episode.seconds for episode in graded) if graded else None,
+        **_tokens(graded),
+        "prices": msgspec.to_builtins(arm.prices),
         "endings": dict(Counter(episode.reason for episode in graded).most_common()),
+        "budgets": [_at_budget(arm, budget) for budget in arm.budgets],
+        "behaviour": _behaviour(graded),
     }
+
+
+def rate(name: str, arm: Arm, shares: Mapping[str, float]) -> dict[str, Any]:
+    episodes = sum(arm.planned[task] for task in shares)
+    interval = rate_interval(list(shares.values()), episodes)
+    return {name: _overall(arm, shares), f"{name}_interval": interval}
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _overall(arm: Arm, shares: Mapping[str, float]) -> float:
+    won = sum(round(share * arm.planned[task]) for task, share in shares.items())
+    return won / sum(arm.planned[task] for task in shares)
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _rescored(arm: Arm) -> dict[str, Any]:
+    if not arm.rescored:
+        return {}
+    resolved = [set(report.resolved_ids) for report in arm.rescored]
+    differing = [e.id for e in arm.graded if e.official != (e.task in resolved[e.member])]
+    return rate("solved_harness", arm, arm.shares(lambda e: e.task in resolved[e.member])) | {
+        "harness_errors": sum(len(report.error_ids) for report in arm.rescored),
+        "harness_disagrees": differing,
+    }
+
+
+def _tokens(graded: Sequence[Figures]) -> dict[str, Any]:
+    usages = [episode.usage for episode in graded]
+    found = {
+        "fresh_tokens": mean(usage.input - (usage.cached or 0) for usage in usages),
+        "cached_tokens": mean(usage.cached for usage in usages),
+        "output_tokens": mean(usage.output for usage in usages),
+        "cache_hits": _share(sum(u.cached or 0 for u in usages), sum(u.input for u in usages)),
+    }
+    if reported := [episode for episode in graded if episode.billed_usd is not None]:
+        hits = sum(episode.endpoint_cached or 0 for episode in reported)
+        found["billed_usd"] = mean(episode.billed_usd for episode in reported)
+        found["billed_cache_hits"] = _share(hits, sum(e.usage.input for e in reported))
+    return found
+
+
+def _at_budget(arm: Arm, budget: float) -> dict[str, Any]:
+    stops = [episode.budgets[budget] for episode in arm.graded]
+    found: dict[str, Any] = {"usd": budget}
+    for reading in READINGS:
+        found |= rate(reading, arm, arm.solved(budget, reading))
+    ungraded = sum(stop.work_tree is None for stop in stops)
+    return found | {"cost_usd": mean(stop.cost_usd for stop in stops), "ungraded": ungraded}
+
+
+def _behaviour(graded: Sequence[Figures]) -> dict[str, Any]:
+    firings = [firing for episode in graded for firing in episode.firings]
+    phases = Counter(firing.phase for firing in firings)
+    ratios = [firing.tokens_before / max(1, firing.tokens_after) for firing in firings]
+    repeated = sum(episode.repeated_commands for episode in graded)
+    return {
+        "proactive": mean(any(f.trigger == "model" for f in e.firings) for e in graded),
+        "forced": mean(any(f.trigger == "forced" for f in e.firings) for e in graded),
+        "firings": len(firings),
+        "triggers": dict(Counter(firing.trigger for firing in firings)),
+        "phases": {phase: phases[phase] for phase in get_args(Phase)},
+        "median_tokens": median(firing.tokens_before for firing in firings) if firings else None,
+        "compression_ratio": median(ratios) if ratios else None,
+        "repeated_work": _share(repeated, sum(episode.later_commands for episode in graded)),
+        "summary_check": "keyword screen",
+        "keeps_state": mean(firing.keeps_state for firing in firings),
+        "names_next": mean(firing.names_next for firing in firings),
+        "near_limit": mean(firing.near_limit for firing in firings),
+        "tracks_threshold": _tracks_threshold([f for f in firings if f.trigger != "rule"]),
+    }
+
+
+def _tracks_threshold(firings: Sequence[Firing]) -> bool:
+    """Most come at the limit, or all at about one length, whatever the state of the task."""
+    if len(firings) < _FEWEST_TO_FLAG:
+        return False
+    lengths = [firing.tokens_before for firing in firings]
+    at_limit = fmean(firing.near_limit for firing in firings) > 0.5
+    return at_limit or pstdev(lengths) < _ONE_LENGTH * fmean(lengths)

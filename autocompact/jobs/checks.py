@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from autocompact.config import Config, ContextConfig, JudgeConfig, PolicyConfig
 from autocompact.data.examples import find_examples
 from autocompact.errors import UserError
+from autocompact.evaluate.difficulty import check_other_run
 from autocompact.files import find, find_model
 from autocompact.prompts import load_prompts, load_protocol
 from autocompact.recipe import Job
@@ -58,7 +59,7 @@ def _needs(config: Config) -> dict[str, str]:
         needs["torch"] = "train"
     if trains and config.learner.lora_rank:
         needs["peft"] = "train"
-    if trains and config.wandb.project:
+    if config.job != "collect" and config.wandb.project:
         needs["wandb"] = "train"
     if on_ray:
         needs |= dict.fromkeys(["ray", "verl", "deepspeed"] if trains else ["ray"], "ray")
@@ -88,6 +89,10 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
             find_examples(config.sft.data)
         return
     _check_context(config.context)
+    if config.limits.usd and not config.prices.are_set:
+        raise UserError("limits.usd needs prices: set prices.preset, or prices.input and output")
+    if config.job == "evaluate" and config.evaluation.difficulty_from:
+        check_other_run(Path(config.evaluation.difficulty_from), [Path(config.out)])
     find_source(_required(config.tasks.source, "tasks.source"))
     if config.job == "collect":
         _check_judge(config.judge)
@@ -109,6 +114,12 @@ def _check_policy(policy: PolicyConfig, trained: bool, coming: Collection[Path])
     for name in loaded:
         if Path(name) not in coming:
             find_model(name)
+    folder = Path(policy.model).expanduser()
+    if policy.in_job and ((folder / ".lock").exists() or (folder / "progress.json").exists()):
+        raise UserError(
+            f"{folder} is no model folder: give a training run's `model`, or make one with "
+            f"`autocompact export {folder} FOLDER`"
+        )
     if policy.url:
         _check_url(policy.url, "policy")
         if trained or policy.backend == "local":
@@ -139,7 +150,7 @@ def _check_judge(judge: JudgeConfig) -> None:
         raise UserError("set judge.model, judge.rules or judge.api=terminal")
     if judge.url:
         _check_url(judge.url, "judge")
-    if judge.max_usd is not None and not (judge.prices.input or judge.prices.output):
+    if judge.max_usd is not None and not judge.prices.are_set:
         raise UserError("judge.max_usd needs judge.prices; for a free judge set judge.max_usd=null")
 
 
@@ -148,6 +159,8 @@ def _check_context(context: ContextConfig) -> None:
         raise UserError(f"context.force_at is above context.window={context.window}")
     if context.force_at and context.strategy == "none":
         raise UserError("context.strategy=none never compacts: use threshold with context.force_at")
+    if context.strategy == "keep_last" and not context.keep_turns:
+        raise UserError("context.strategy=keep_last needs context.keep_turns of 1 or more")
     for key in ("summary_tokens", "reply_tokens"):
         if (getattr(context, key) or 8) >= context.window:
             raise UserError(f"context.window={context.window} leaves no room for context.{key}")

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from autocompact.config import Config, PolicyConfig
+from autocompact.config import Config, EvaluationConfig, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import UserError
 from autocompact.jobs.checks import check_installed
@@ -66,6 +65,7 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
         tasks=replace(agent.tasks, validate=False),
         policy=policy,
         cluster=replace(cluster, sampler_nodes=1, sampler_gpus=cluster.learner_gpus),
+        evaluation=EvaluationConfig(budgets=(), gold=False),
         arms={},
         stages={},
     )
@@ -84,4 +84,4 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
 def _collection_of(config: Config) -> Config | None:
     """Its tasks, prompts and limits are the ones that the model was taught in."""
     run = Path(config.sft.data).expanduser()
-    return msgspec.convert(read_manifest(run).config, Config) if run.is_dir() else None
+    return read_manifest(run).settings() if run.is_dir() else None

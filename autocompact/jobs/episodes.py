@@ -15,7 +15,10 @@ from autocompact.collect.judge import load_judge
 from autocompact.config import Config
 from autocompact.episode import Episode
 from autocompact.errors import UserError
+from autocompact.evaluate.harness import rescore
 from autocompact.evaluate.predictions import write_predictions
+from autocompact.evaluate.regrade import grade_the_rest
+from autocompact.evaluate.roster import write_roster
 from autocompact.hashing import derive_seed
 from autocompact.journal import read_episode
 from autocompact.policies.load import load_policy
@@ -34,8 +37,11 @@ _ERRORS_IN_A_ROW = 32
 
 def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
     run = Path(job.config.out)
-    record_manifest(run, job.config, {arm: identity(c, tasks) for arm, c in job.arms.items()})
+    identities = {arm: identity(config, tasks) for arm, config in job.arms.items()}
+    record_manifest(run, job.config, identities, job.arms)
     tasks = admit(job.config, tasks)
+    if job.config.job == "evaluate":
+        write_roster(job.config, tasks)
     try:
         for arm, config in job.arms.items():
             _Arm(arm, config, tasks).run()
@@ -46,6 +52,9 @@ def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
             log.info("%d examples in %s", export(job.config).examples, run / "data")
     if job.config.job == "evaluate":
         write_predictions(run, list(job.arms))
+        grade_the_rest(job.config, tasks)
+        if job.config.evaluation.official:
+            rescore(job.config, tasks)
 
 
 class _Arm:

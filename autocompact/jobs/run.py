@@ -12,11 +12,12 @@ from autocompact.config import Config, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import Stopped
+from autocompact.evaluate.harness import check_harness
 from autocompact.files import write_json
 from autocompact.jobs.episodes import run_episodes
 from autocompact.recipe import Job
-from autocompact.report.html import with_stages, write_report
-from autocompact.report.results import Results
+from autocompact.report.exports import log_to_wandb
+from autocompact.report.html import Report
 from autocompact.runner.folder import locked
 from autocompact.runner.preflight import check_room
 from autocompact.tasks.load import held_out_sets, load_tasks, refuse_overlap
@@ -26,7 +27,7 @@ from autocompact.train.ledger import planned_steps
 log = logging.getLogger(__name__)
 
 
-def run_recipe(jobs: Sequence[Job], source: str) -> Results:
+def run_recipe(jobs: Sequence[Job], source: str) -> Report:
     task_sets = _preflight(jobs)
     with locked(Path(jobs[-1].config.out)):
         for job, tasks in zip(jobs, task_sets, strict=True):
@@ -36,10 +37,10 @@ def run_recipe(jobs: Sequence[Job], source: str) -> Results:
                 try:
                     _run(job, tasks)
                 except Stopped:
-                    _report(run)
+                    _report(job.config)
                     raise
-                results = _report(run)
-    return results
+                report = _report(job.config)
+    return report
 
 
 def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
@@ -55,6 +56,8 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
             Sandboxes(job.config).check(tasks)
         if job.config.job == "collect":
             check_judge(job.config)
+        if job.config.job == "evaluate" and job.config.evaluation.official:
+            check_harness(tasks)
         if job.config.job == "grpo":
             planned_steps(job.config.grpo, len(tasks))
         for config in job.arms.values():
@@ -92,11 +95,17 @@ def _run(job: Job, tasks: list[Task]) -> None:
         training.run_pretrain(job.config)
 
 
-def _report(run: Path) -> Results:
-    results, *stages = with_stages(run)
+def _report(config: Config) -> Report:
+    run = Path(config.out)
+    report = Report([run], run / "report.html")
+    results, comparison = report.runs[0], report.comparison
     summary = {"format": FORMAT_VERSION, "job": results.job, "arms": results.arms}
+    if config.job == "evaluate":
+        summary |= {"differences": comparison.differences, "difficulty": comparison.difficulty}
     if results.metrics:
         summary |= {"steps": len(results.metrics), "last_step": results.metrics[-1]}
     write_json(run / "summary.json", summary | results.details)
-    write_report([results, *stages], run / "report.html")
-    return results
+    report.write()
+    if config.job == "evaluate" and config.wandb.project:
+        log_to_wandb(config, comparison)
+    return report

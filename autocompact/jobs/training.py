@@ -18,13 +18,13 @@ from autocompact.runner.admit import admit
 from autocompact.runner.folder import record_manifest
 from autocompact.runner.identity import identity
 from autocompact.tasks.task import Task
+from autocompact.tracking import Tracker, tracking
 from autocompact.train import grpo, sft
 from autocompact.train.checkpoints import Checkpoints, export_model, is_exported
 from autocompact.train.learner import Learner, LocalLearner
 from autocompact.train.ledger import planned_steps
 from autocompact.train.runtime import LocalRuntime, Runtime
 from autocompact.train.sft_data import load_sft_data
-from autocompact.train.tracking import Tracker, tracking
 
 
 def run_sft(config: Config) -> None:

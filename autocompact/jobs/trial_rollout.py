@@ -10,9 +10,9 @@ from autocompact.errors import UserError
 from autocompact.jobs.training import start_runtime
 from autocompact.runner.runner import Attempt
 from autocompact.tasks.task import Task
-from autocompact.train.advantages import unweighted_rows
 from autocompact.train.runtime import Runtime
 from autocompact.train.update import Batch
+from autocompact.train.weights import unweighted_rows
 
 _EPISODES = 8  # So that several replicas take part.
 

@@ -1,6 +1,7 @@
 """A run's results, computed from its folder alone."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -8,15 +9,21 @@ from typing import Any
 
 import msgspec
 
-from autocompact.config import PricesConfig
+from autocompact.config import Config
 from autocompact.episode import Episode, Message, Review
-from autocompact.evaluate.summary import Figures, measure, summarize
+from autocompact.evaluate.arm import Arm
+from autocompact.evaluate.budgets import budgets_of
+from autocompact.evaluate.figures import Figures, measure
+from autocompact.evaluate.harness import read_rescored
+from autocompact.evaluate.roster import Listed, read_roster
+from autocompact.evaluate.summary import summarize
 from autocompact.files import read_json, whole_lines
 from autocompact.runner.folder import read_episodes, read_manifest
 
 EXAMPLES = "examples.json"
 PUBLISHED_COMPACTION_RATE = 0.443  # After SFT, in arXiv 2610.02163.
-LISTED = 2000
+_CORRECTIONS = 2000
+Visitor = Callable[[Path, Episode, Config], None]
 
 
 @dataclass(frozen=True)
@@ -30,14 +37,19 @@ class Correction:
 
 @dataclass(frozen=True)
 class Results:
-    name: str
-    job: str
-    arms: dict[str, dict[str, Any]]
-    episodes: list[Figures]
+    folder: Path
+    config: Config
+    measured: dict[str, Arm]
+    arms: dict[str, dict[str, Any]]  # Their summaries.
+    roster: list[Listed]
     metrics: list[dict[str, Any]]  # One for each update of a training job.
-    stages: list[str]
+    stages: list[Path]
     corrections: list[Correction]  # The first ones.
     details: dict[str, Any]  # A collection's `data`; SFT's `examples` and `check`.
+
+    @property
+    def job(self) -> str:
+        return self.config.job
 
     @property
     def columns(self) -> list[str]:
@@ -50,25 +62,40 @@ class Results:
         return f"Step {last['step']}: {last['alarm']}." if "alarm" in last else None
 
 
-def read_results(run: Path) -> Results:
-    manifest = read_manifest(run)
-    config, arms, episodes = manifest.config, {}, []
+def read_results(run: Path, visit: Visitor | None = None) -> Results:
+    """`visit` sees each episode, so that no journal is read twice."""
+    manifest, roster = read_manifest(run), read_roster(run)
+    config, arms = manifest.settings(), {}
     corrections: list[Correction] = []
     evaluations = sorted(path.name for path in (run / "episodes").glob("*"))  # GRPO's.
     for arm in dict.fromkeys([*manifest.identity, *evaluations]):
-        rates = config["prices"] | config["arms"].get(arm, {}).get("prices", {})
-        prices = msgspec.convert(rates, PricesConfig, strict=False)
-        figures = []
+        settings, figures = manifest.settings(arm), []
+        budgets = budgets_of(config, settings)
         for episode in read_episodes(run, arm):
-            figures.append(measure(episode, prices))
-            corrections += islice(_corrections(episode), LISTED - len(corrections))
+            figures.append(measure(episode, settings.prices, budgets))
+            corrections += islice(_corrections(episode), _CORRECTIONS - len(corrections))
+            if visit:
+                visit(run, episode, settings)
         if figures:
-            arms[arm] = summarize(figures)
-            episodes += figures
+            planned, failing = _planned(config, roster, figures), _gold_fails(roster)
+            rescored = read_rescored(run, arm, config.repeats)
+            arms[arm] = Arm(figures, planned, settings.prices, budgets, failing, rescored)
+    summaries = {name: summarize(arm) for name, arm in arms.items()}
     metrics = [msgspec.json.decode(line) for line in whole_lines(run / "metrics.jsonl")]
-    stages = [n for n in (*config["stages"], "check") if (run / n / "manifest.json").exists()]
-    name = run.absolute().name
-    return Results(name, config["job"], arms, episodes, metrics, stages, corrections, _details(run))
+    stages = [run / n for n in (*config.stages, "check") if (run / n / "manifest.json").exists()]
+    details = _details(run)
+    return Results(run, config, arms, summaries, roster, metrics, stages, corrections, details)
+
+
+def _planned(config: Config, roster: list[Listed], episodes: list[Figures]) -> dict[str, int]:
+    listed = Counter({line.instance_id: config.repeats for line in roster})
+    return listed | Counter(episode.task for episode in episodes)
+
+
+def _gold_fails(roster: list[Listed]) -> list[str] | None:
+    if all(line.gold_passes is None for line in roster):
+        return None
+    return [line.instance_id for line in roster if line.gold_passes is False]
 
 
 def _corrections(episode: Episode) -> Iterator[Correction]:
@@ -94,46 +121,3 @@ def _details(run: Path) -> dict[str, Any]:
         for arm in read_results(run / "check").arms.values():
             found["check"] = arm | {"published_compacted": PUBLISHED_COMPACTION_RATE}
     return found
-
-
-def headlines(results: Results) -> list[str]:
-    """What a job came to, in words."""
-    lines = [results.alarm] if results.alarm else []
-    if card := results.details.get("data"):
-        kinds = ", ".join(f"{kind} {count}" for kind, count in card["kinds"].items())
-        lines.append(
-            f"{card['examples']} examples ({kinds}); {sum(card['dropped_examples'].values())} "
-            f"dropped. The judge corrected {card['intervention_rate'] or 0:.1%} of the proposals, "
-            f"for ${card['spend']['usd']:.2f}."
-        )
-    if examples := results.details.get("examples"):
-        lines.append(
-            f"{examples['training']} examples for training and {examples['validation']} for "
-            f"validation; {len(examples['too_long'])} left out as too long."
-        )
-    if results.metrics and "validation_loss" in results.metrics[-1]:
-        lines.append(f"Validation loss: {results.metrics[-1]['validation_loss']:.4g}.")
-    if (check := results.details.get("check")) and check["compacted"] is not None:
-        lines.append(
-            f"It compacts in {check['compacted']:.1%} of {check['episodes'] - check['errors']} "
-            f"held-out episodes (published: {PUBLISHED_COMPACTION_RATE:.1%})."
-        )
-    return lines
-
-
-def arms_table(results: Results) -> list[list[str]]:
-    """The headline figures as text, with a row of headings first."""
-    columns = {
-        "episodes": ("episodes", "d"),
-        "errors": ("errors", "d"),
-        "solved": ("solved", ".1%"),
-        "compacted": ("compacted", ".1%"),
-        "steps": ("steps", ".1f"),
-        "peak_tokens": ("peak tokens", ".0f"),
-        "cost_usd": ("cost, USD", ".3g"),
-    }
-    rows = [["arm", *(heading for heading, _ in columns.values())]]
-    for name, arm in results.arms.items():
-        cells = ["-" if arm[k] is None else format(arm[k], f) for k, (_, f) in columns.items()]
-        rows.append([name, *cells])
-    return rows

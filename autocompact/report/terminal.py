@@ -15,7 +15,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def episode_list(results: Results) -> str:
-    rows = [[e.id, e.outcome, e.reason, str(e.steps), str(e.compactions)] for e in results.episodes]
+    episodes = (episode for arm in results.measured.values() for episode in arm.episodes)
+    rows = [[e.id, e.outcome, e.reason, str(e.steps), str(len(e.firings))] for e in episodes]
     return table([["episode", "outcome", "ended by", "steps", "compactions"], *rows])
 
 
@@ -41,6 +42,11 @@ def _parts(episode: Episode) -> Iterator[str]:
             notes[exchange.reply] = [
                 f"[{done.trigger} compaction: {change if done.accepted else 'rejected'}]"
             ]
+    for rewrite in episode.rewrites:
+        if not rewrite.summary:
+            done = rewrite.compaction
+            note = f"[history rewritten: {done.tokens_before} to {done.tokens_after} tokens]"
+            notes.setdefault(rewrite.before[-1], []).append(note)
     for message in episode.messages:
         lines = [f"== {message.role} ({message.author})", spelled(message)]
         yield "\n".join(filter(None, lines + notes.get(message, [])))

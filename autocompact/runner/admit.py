@@ -3,16 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
-
-import msgspec
+from typing import TypeVar
 
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
 from autocompact.files import read_json, write_json
-from autocompact.runner.folder import journal_paths
+from autocompact.runner.folder import Listing, journal_paths
 from autocompact.runner.prepare import Prepared, prepare_all
 from autocompact.runner.validate import Validity, validate_all
 from autocompact.tasks.load import is_generated
@@ -20,11 +18,6 @@ from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
 Line = TypeVar("Line")
-
-
-class _Listing(msgspec.Struct, Generic[Line]):
-    format: int
-    tasks: list[Line]
 
 
 def validates(config: Config) -> bool:
@@ -45,10 +38,10 @@ def admit(config: Config, tasks: Sequence[Task]) -> list[Task]:
 def _valid(config: Config, tasks: Sequence[Task], begun: bool) -> list[Task]:
     path, found = Path(config.out, "validation.json"), list[Validity]()
     if begun and path.exists():
-        found = read_json(path, _Listing[Validity]).tasks
+        found = read_json(path, Listing[Validity]).tasks
     else:
-        found = _where_they_run(config, tasks, _validated)
-        write_json(path, _Listing(FORMAT_VERSION, found))
+        found = where_they_run(config, tasks, _validated)
+        write_json(path, Listing(FORMAT_VERSION, found))
     dropped = {each.instance_id: each.reason for each in found if not each.kept}
     if len(dropped) == len(tasks):
         first = f"{tasks[0].id}: {dropped[tasks[0].id]}"
@@ -60,19 +53,19 @@ def _valid(config: Config, tasks: Sequence[Task], begun: bool) -> list[Task]:
 
 def _record_environments(config: Config, tasks: Sequence[Task], begun: bool) -> None:
     path = Path(config.out, "environments.json")
-    found = sorted(_where_they_run(config, tasks, _prepared), key=str)
+    found = sorted(where_they_run(config, tasks, _prepared), key=str)
     if failed := [each for each in found if each.error]:
         names = ", ".join(each.instance_id for each in failed)
         raise UserError(f"no environment for {names} (see tasks.exclude): {failed[0].error}")
-    stored = read_json(path, _Listing[Prepared]).tasks if begun and path.exists() else []
+    stored = read_json(path, Listing[Prepared]).tasks if begun and path.exists() else []
     digests = {each.instance_id: each.digest for each in found}
     if changed := [each.instance_id for each in stored if digests[each.instance_id] != each.digest]:
         cause = f"the environment of {', '.join(changed)} has changed"
         raise UserError(f"{config.out} cannot be resumed ({cause}): choose a new `out`")
-    write_json(path, _Listing(FORMAT_VERSION, found))
+    write_json(path, Listing(FORMAT_VERSION, found))
 
 
-def _where_they_run(
+def where_they_run(
     config: Config, tasks: Sequence[Task], work: Callable[[Config, Sequence[Task]], list[Line]]
 ) -> list[Line]:
     if config.runtime == "local":

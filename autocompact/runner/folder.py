@@ -1,14 +1,15 @@
 """The run folder: its lock, its manifest, and where its episodes lie."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from autocompact.config import Config
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.errors import UserError
 from autocompact.files import read_json, write_json
@@ -22,7 +23,11 @@ _LISTINGS = (
     "data",
     "check",
     "judge.jsonl",
+    "tasks.json",
+    "official",
 )
+_SAME_FOR_ALL_ARMS = ("tasks", "tasks.validate", "repeats", "seed")
+Line = TypeVar("Line")
 LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
 
 
@@ -31,10 +36,25 @@ class Manifest(msgspec.Struct):
     config: dict[str, Any]
     versions: dict[str, str]
     identity: dict[str, dict[str, Any]]  # For each arm, all that shapes its results.
+    arms: dict[str, dict[str, Any]] = {}  # Each one's settings, as it last ran.
+
+    def settings(self, arm: str | None = None) -> Config:
+        return msgspec.convert(self.arms.get(arm or "", self.config), Config)
 
 
-def journal_path(run: Path, episode_id: str) -> Path:
-    return run / "episodes" / f"{episode_id}.jsonl"
+class Listing(msgspec.Struct, Generic[Line]):
+    """A file with a line for each task."""
+
+    format: int
+    tasks: list[Line]
+
+
+def episode_id(arm: str, name: str, member: int) -> str:
+    return f"{arm}/{name}.{member}"
+
+
+def journal_path(run: Path, episode: str) -> Path:
+    return run / "episodes" / f"{episode}.jsonl"
 
 
 def journal_paths(run: Path, arm: str = "*") -> list[Path]:
@@ -56,25 +76,33 @@ def read_manifest(run: Path) -> Manifest:
     return manifest
 
 
-def record_manifest(run: Path, config: object, identity: dict[str, dict[str, Any]]) -> None:
+def record_manifest(
+    run: Path,
+    config: Config,
+    identity: dict[str, dict[str, Any]],
+    arms: Mapping[str, Config] | None = None,
+) -> None:
     """Refuses to mix new work with stored work that was made under other settings."""
     stored: dict[str, dict[str, Any]] = {}
+    settings = msgspec.to_builtins(arms or {})
     if not (run / "manifest.json").exists():
         if clash := [name for name in _WRITTEN + _LISTINGS if (run / name).exists()]:
             raise UserError(f"{run} is not a run folder, and its {clash[0]} would be overwritten")
     elif any((run / name).exists() for name in _WRITTEN):
-        stored = read_manifest(run).identity
-    jobs = {settings["job"] for settings in (*stored.values(), *identity.values())}
-    if len(jobs) > 1:
+        earlier = read_manifest(run)
+        stored, settings = earlier.identity, earlier.arms | settings
+    first = next(iter(identity.values()))
+    if any(old["job"] != first["job"] for old in stored.values()):
         raise UserError(f"{run} holds another kind of job: choose a new `out`")
-    for arm in stored.keys() & identity.keys():
-        old, new = stored[arm], identity[arm]
+    for arm, old in stored.items():
+        new = identity.get(arm) or {k: v for k, v in first.items() if k in _SAME_FOR_ALL_ARMS}
         if changed := [key for key in sorted(old.keys() & new.keys()) if old[key] != new[key]]:
             changes = "; ".join(f"{key} was {old[key]}, is now {new[key]}" for key in changed)
             raise UserError(f"{run} cannot be resumed ({changes}): choose a new `out`")
-    versions = installed_versions()
-    manifest = Manifest(FORMAT_VERSION, msgspec.to_builtins(config), versions, stored | identity)
-    write_json(run / "manifest.json", manifest)
+    described = msgspec.to_builtins(config), installed_versions()
+    write_json(
+        run / "manifest.json", Manifest(FORMAT_VERSION, *described, stored | identity, settings)
+    )
 
 
 def installed_versions() -> dict[str, str]:

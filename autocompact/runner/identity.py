@@ -52,6 +52,8 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
         "policy.temperature": policy.temperature,
         "policy.top_p": policy.top_p,
     }
+    if config.limits.usd:  # Then they decide where an episode stops.
+        found["prices"] = [config.prices.input, config.prices.cached_rate, config.prices.output]
     if tasks:
         found["tasks"] = f"{len(tasks)} tasks with hash {digest(tasks)[:12]}"
         found["tasks.validate"] = validates(config)

@@ -20,7 +20,7 @@ from autocompact.grading.grader import Grader
 from autocompact.journal import Journal
 from autocompact.policies.base import Policy
 from autocompact.prompts import load_prompts
-from autocompact.runner.folder import journal_path
+from autocompact.runner.folder import episode_id, journal_path
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Attempt:
 
     @property
     def id(self) -> str:
-        return f"{self.arm}/{self.name}.{self.member}"
+        return episode_id(self.arm, self.name, self.member)
 
 
 class Runner:

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -25,8 +26,7 @@ def load_tasks(config: TasksConfig) -> list[Task]:
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
         tasks = [practice_task(split, number) for number in range(size)]
     else:
-        splits = [config.split, *(link.definition.split for link in chain if link.definition)]
-        tasks = list(_read(source, next(filter(None, splits), None), excluded))
+        tasks = list(_read(source, _split(config, chain), excluded))
     for link in reversed(chain):
         if link.definition and link.definition.ids is not None:
             wanted = [name for name in link.definition.ids if name.lower() not in excluded]
@@ -35,6 +35,13 @@ def load_tasks(config: TasksConfig) -> list[Task]:
     if not tasks:
         raise UserError(f"{config.source} holds no tasks, or none that the filters leave")
     return tasks
+
+
+def original_rows(config: TasksConfig, tasks: Iterable[Task]) -> list[Any]:
+    """The data set's own rows for these tasks."""
+    chain, ids = _chain(config.source), {task.id for task in tasks}
+    rows = rows_of(chain[-1], _split(config, chain))
+    return [row for _, row in rows if row.get("instance_id") in ids]
 
 
 def count_tasks(config: TasksConfig) -> tuple[int, int]:
@@ -61,6 +68,11 @@ def _chain(name: str) -> list[Source]:
             raise UserError(f"{name}: `source` goes round, or through over {_MOST_LINKS} files")
         chain.append(find_source(_beside(last, last.definition.source)))
     return chain
+
+
+def _split(config: TasksConfig, chain: Sequence[Source]) -> str | None:
+    splits = [config.split, *(link.definition.split for link in chain if link.definition)]
+    return next(filter(None, splits), None)
 
 
 def _beside(source: Source, name: str) -> str:

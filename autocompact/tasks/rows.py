@@ -32,6 +32,7 @@ class _Row(Struct, kw_only=True):
     patch: str = ""
     test_patch: str = ""
     repo: str = ""
+    difficulty: str | int | float = ""
 
 
 class _LocalTests(Struct):
@@ -99,6 +100,7 @@ def task_from_row(columns: Any, folder: Path) -> Task:
         "id": row.instance_id,
         "statement": row.problem_statement,
         "repo": row.repo,
+        "difficulty": str(row.difficulty),
         "gold_patch": row.patch,
         "test_patch": row.test_patch,
         "fail_to_pass": _names(row, "FAIL_TO_PASS"),

@@ -53,6 +53,7 @@ class Task(Struct, frozen=True):
     reinstall: str = ""  # Runs between the patch and the tests, offline.
     eval_script: str | None = None  # The data set's own: it reinstalls, adds the tests, runs them.
     repo: str = ""
+    difficulty: str = ""  # The data set's label.
 
 
 def image_of(repository: Repository) -> Image | None:

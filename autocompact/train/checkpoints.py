@@ -10,9 +10,9 @@ from autocompact.config import LearnerConfig
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
 from autocompact.files import append_line, atomic_folder, read_json, write_atomically, write_json
+from autocompact.tracking import Tracker
 from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
-from autocompact.train.tracking import Tracker
 
 Metrics = dict[str, Any]
 

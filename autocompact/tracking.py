@@ -15,20 +15,15 @@ from autocompact.files import write_atomically
 Tracker = Callable[[dict[str, Any]], None]
 
 
-@contextmanager
-def tracking(config: Config) -> Iterator[Tracker]:
+def start_wandb(config: Config) -> Any:
     """A resumed job goes on in the same W&B run."""
-    settings, folder = config.wandb, Path(config.out)
-    if not settings.project:
-        yield lambda metrics: None
-        return
-
     import wandb
 
+    settings, folder = config.wandb, Path(config.out)
     if not (identity := folder / ".wandb-id").exists():
         write_atomically(identity, secrets.token_hex(8).encode())
     try:
-        run = wandb.init(
+        return wandb.init(
             project=settings.project,
             entity=settings.entity,
             name=settings.name or folder.name,
@@ -40,7 +35,14 @@ def tracking(config: Config) -> Iterator[Tracker]:
         )
     except wandb.Error as error:
         raise UserError(f"W&B did not start (WANDB_MODE=offline needs no key): {error}") from None
-    with run:
+
+
+@contextmanager
+def tracking(config: Config) -> Iterator[Tracker]:
+    if not config.wandb.project:
+        yield lambda metrics: None
+        return
+    with start_wandb(config) as run:
         # W&B's own step may not go back, and ours does when a job resumes from a checkpoint.
         run.define_metric("*", step_metric="step")
 

@@ -1,22 +1,13 @@
-"""From groups of graded episodes to a batch. The episode is the unit, never the segment."""
+"""From groups of graded episodes to a batch."""
 
-import statistics
 from collections.abc import Sequence
 from itertools import islice
 
 from autocompact.config import GrpoConfig
+from autocompact.data.advantages import advantages, is_masked
 from autocompact.data.segments import Segment, segments
 from autocompact.episode import Episode
 from autocompact.train.update import Row
-
-
-def advantages(rewards: Sequence[float | None]) -> list[float | None]:
-    """An error has no reward, so it has no advantage and no part in the baseline."""
-    graded = [reward for reward in rewards if reward is not None]
-    if len(graded) < 2:
-        return [None if reward is None else 0.0 for reward in rewards]
-    mean, spread = statistics.fmean(graded), statistics.stdev(graded) + 1e-6
-    return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 
 def weigh(
@@ -29,7 +20,7 @@ def weigh(
         for group in groups
         for episode, advantage in zip(group, advantages([e.reward for e in group]), strict=True)
         if advantage is not None
-        and (episode.reason == "submitted" or not settings.mask_unfinished)
+        and not is_masked(episode.reason, settings)
         and (size := sum(len(exchange.reply.ids or ()) for exchange in episode.exchanges))
     ]
     tokens = sum(size for _, _, size in trained)

@@ -1,0 +1,116 @@
+"""When an agent's history was rewritten, what the summaries hold, and what it then did again."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from autocompact.episode import Episode, Exchange, Message, Rewrite, Step, Trigger, split_turns
+from autocompact.tasks.patches import split_patch
+
+Phase = Literal["locating", "editing", "testing"]
+
+_NEAR_THE_LIMIT = 0.9
+_COMMAND = r"(?:^|[;&|(\n]) {0,16}(?:\w{1,40}=\S{0,200} |timeout \S{1,9} ){0,9}(?:\S{0,200}/)?"
+_TESTS = r"py\.?test|tox|nox|runtests\.py|bin/test|(?:make|npm|yarn|go|cargo|manage\.py) test"
+_RUNS_TESTS = re.compile(
+    rf"{_COMMAND}(?:python[\d.]* (?:-m |\S{{0,200}}/)?)?(?:{_TESTS}|unittest)\b"
+)
+_RUNS_CODE = re.compile(rf"{_COMMAND}(?:{_TESTS}|python[\d.]*)\b")
+_FILE_NAME = re.compile(r"\w\w\.[a-z]{1,4}\b")
+_NEXT_ACTION = re.compile(
+    r"\b(?:next|then|todo|to do|remain\w*|left to|still (?:need|must|to)\w*|need to|will|plan)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Firing:
+    trigger: Trigger
+    tokens_before: int
+    tokens_after: int
+    near_limit: bool
+    phase: Phase
+    keeps_state: bool | None  # None without a summary. Both are keyword screens.
+    names_next: bool | None
+
+
+@dataclass(frozen=True)
+class Moment:
+    phase: Phase
+    edited: tuple[str, ...]  # The files that were there before, and have been changed.
+    edits: int  # Steps so far that changed them.
+
+
+def moments(exchanges: Sequence[Exchange]) -> list[Moment]:
+    """After 0, 1, 2, ... calls. New files are taken for scratch work, such as a reproduction."""
+    found, changes = [Moment("locating", (), 0)], list[bytes]()
+    for exchange in exchanges:
+        now, step = found[-1], exchange.result
+        if isinstance(step, Step) and step.patch is not None:
+            edited = [change for change in split_patch(step.patch) if change.old]
+            if changes != (changes := [change.text for change in edited]):
+                now = Moment("editing", tuple(change.path for change in edited), now.edits + 1)
+        # In a step that edits, a Python command is more likely the edit than its check.
+        check = _RUNS_CODE if now is found[-1] else _RUNS_TESTS
+        if now.phase == "editing" and any(map(check.search, _commands(exchange))):
+            now = Moment("testing", now.edited, now.edits)
+        found.append(now)
+    return found
+
+
+def _commands(exchange: Exchange) -> list[str]:
+    if not isinstance(exchange.result, Step) or exchange.result.invalid:
+        return []
+    return [call.arguments["command"] for call in exchange.reply.calls if call.name == "bash"]
+
+
+def firings(episode: Episode, course: Sequence[Moment]) -> Iterator[Firing]:
+    for rewrite in episode.rewrites:
+        done, moment = rewrite.compaction, course[rewrite.calls]
+        text = rewrite.summary.content if rewrite.summary else None
+        yield Firing(
+            done.trigger,
+            done.tokens_before,
+            done.tokens_after,
+            bool(done.limit and done.tokens_before >= _NEAR_THE_LIMIT * done.limit),
+            moment.phase,
+            None if text is None else _keeps_state(text, moment.edited),
+            None if text is None else bool(_NEXT_ACTION.search(text)),
+        )
+
+
+def _keeps_state(summary: str, edited: Sequence[str]) -> bool:
+    """It names every edited file or, before any edit, some file."""
+    if not edited:
+        return bool(_FILE_NAME.search(summary))
+    return all(path.rpartition("/")[2] in summary for path in edited)
+
+
+def repeated_work(episode: Episode, course: Sequence[Moment]) -> tuple[int, int]:
+    """Of the commands after the first compaction: those that repeat one whose turn was dropped,
+    with no edit between, and all."""
+    if not episode.rewrites:
+        return 0, 0
+    rewrites = {rewrite.calls: rewrite for rewrite in episode.rewrites}
+    ran: dict[str, Message] = {}
+    lost: set[Message] = set()
+    repeats = total = 0
+    for number, exchange in enumerate(episode.exchanges):
+        if number in rewrites:
+            lost |= _dropped_replies(rewrites[number])
+        for command in map(str.strip, _commands(exchange)):
+            total += number >= episode.rewrites[0].calls
+            repeats += ran.get(command) in lost
+            ran[command] = exchange.reply
+        if course[number + 1].edits != course[number].edits:
+            ran.clear()
+    return repeats, total
+
+
+def _dropped_replies(rewrite: Rewrite) -> set[Message]:
+    """The replies whose results are no longer there, or no longer whole."""
+    gone = {
+        message for message in set(rewrite.before) - set(rewrite.after) if message.role == "tool"
+    }
+    return {turn[0] for turn in split_turns(rewrite.before)[1] if not gone.isdisjoint(turn)}

@@ -1,0 +1,76 @@
+"""One episode's figures, which are small enough to keep for a whole run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autocompact.config import PricesConfig
+from autocompact.cost import Meter
+from autocompact.episode import Episode, Outcome, Usage
+from autocompact.evaluate.behaviour import Firing, firings, moments, repeated_work
+from autocompact.evaluate.budgets import stops
+
+
+@dataclass(frozen=True, slots=True)
+class AtBudget:
+    submitted: bool  # Within the budget, and solved.
+    work_tree: bool | None  # Solved by the files at the stop. None: not graded.
+    cost_usd: float
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    id: str
+    task: str
+    member: int
+    outcome: Outcome
+    official: bool
+    reason: str
+    steps: int
+    seconds: float
+    corrections: int
+    peak_tokens: int
+    dependency: float
+    usage: Usage  # Summed, with the modelled cache's hits.
+    endpoint_cached: int | None
+    cost_usd: float
+    billed_usd: float | None
+    budgets: dict[float, AtBudget]
+    firings: list[Firing]
+    repeated_commands: int
+    later_commands: int  # All those after the first compaction.
+
+
+def measure(episode: Episode, prices: PricesConfig, budgets: Sequence[float] = ()) -> Figures:
+    meter, course = Meter(episode, prices), moments(episode.exchanges)
+    usages = meter.usages
+    reported = [e.call.usage.cached for e in episode.exchanges if e.call.usage.cached is not None]
+    at_budget = {}
+    for budget, stop in zip(budgets, stops(episode, meter.spent, budgets), strict=True):
+        solved = (stop.verdict.official if stop.verdict else None) if episode.grade else False
+        at_budget[budget] = AtBudget(stop.submitted and bool(solved), solved, stop.cost_usd)
+    repeated, later = repeated_work(episode, course)
+    return Figures(
+        id=episode.start.id,
+        task=episode.start.task,
+        member=episode.start.member,
+        outcome=episode.outcome,
+        official=bool(episode.grade and episode.grade.official),
+        reason=episode.reason or "unfinished",
+        steps=episode.steps,
+        seconds=episode.seconds,
+        corrections=sum(exchange.reply.author == "judge" for exchange in episode.exchanges),
+        peak_tokens=max((usage.input + usage.output for usage in usages), default=0),
+        dependency=sum((usage.input + 2 * usage.output) * usage.output / 2 for usage in usages),
+        usage=Usage(
+            sum(usage.input for usage in usages),
+            sum(usage.output for usage in usages),
+            sum(usage.cached or 0 for usage in usages),
+        ),
+        endpoint_cached=sum(reported) if reported else None,
+        cost_usd=meter.total(),
+        billed_usd=meter.billed(),
+        budgets=at_budget,
+        firings=list(firings(episode, course)),
+        repeated_commands=repeated,
+        later_commands=later,
+    )

@@ -1,0 +1,42 @@
+"""Differences between arms, task by task."""
+
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+from autocompact.evaluate.arm import Arm
+from autocompact.evaluate.intervals import bootstrap
+from autocompact.evaluate.summary import READINGS
+
+ByTask = Mapping[str, float]
+
+
+def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:
+    """Each arm less each later one, over the tasks that they share."""
+    for (name, arm), (other_name, other) in combinations(arms.items(), 2):
+        budgets = [budget for budget in arm.budgets if budget in other.budgets]
+        keys = [(None, ""), *((budget, reading) for budget in budgets for reading in READINGS)]
+        solved, *curve = _paired([(arm.solved(*key), other.solved(*key)) for key in keys])
+        if not solved:
+            continue
+        [cost] = _paired([(arm.means(lambda e: e.cost_usd), other.means(lambda e: e.cost_usd))])
+        found = dict(zip(keys[1:], curve, strict=True))
+        yield {
+            "arm": name,
+            "against": other_name,
+            "tasks": len(arm.planned.keys() & other.planned.keys()),
+            "solved": solved,
+            "cost_usd": cost,
+            "budgets": [{"usd": usd, **{r: found[usd, r] for r in READINGS}} for usd in budgets],
+        }
+
+
+def _paired(pairs: list[tuple[ByTask, ByTask]]) -> list[dict[str, Any] | None]:
+    """One task shows no spread, so it gives no interval."""
+    tasks = sorted(pairs[0][0].keys() & pairs[0][1].keys())
+    if not tasks:
+        return [None] * len(pairs)
+    columns = [[one[task] - other[task] for task in tasks] for one, other in pairs]
+    intervals = bootstrap(columns) if len(tasks) > 1 else [None] * len(pairs)
+    return [{"mean": fmean(c), "interval": i} for c, i in zip(columns, intervals, strict=True)]

@@ -1,0 +1,54 @@
+"""The arms of one or more evaluations, side by side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autocompact.evaluate.arm import Arm
+from autocompact.evaluate.difficulty import bins, check_other_run, labels_from
+from autocompact.evaluate.pairs import differences
+from autocompact.evaluate.summary import rate
+from autocompact.report.results import Results
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measured: dict[str, Arm]
+    arms: dict[str, dict[str, Any]]  # Their summaries.
+    differences: list[dict[str, Any]]
+    difficulty: dict[str, Any]  # `by` says where the `bins` come from.
+
+
+def arm_label(run: str, arm: str, alone: bool) -> str:
+    return arm if alone else run if arm == "default" else f"{run}/{arm}"
+
+
+def compare(runs: Mapping[str, Results], difficulty_from: Path | None) -> Comparison:
+    measured, summaries = {}, {}
+    for name, results in runs.items():
+        for arm in results.arms:
+            label = arm_label(name, arm, len(runs) == 1)
+            measured[label], summaries[label] = results.measured[arm], results.arms[arm]
+    found = list(differences(measured))
+    return Comparison(measured, summaries, found, _difficulty(runs, measured, difficulty_from))
+
+
+def _difficulty(
+    runs: Mapping[str, Results], arms: Mapping[str, Arm], other: Path | None
+) -> dict[str, Any]:
+    listed = {line.instance_id: line for run in runs.values() for line in run.roster}
+    named = [run.config.evaluation.difficulty_from for run in runs.values()]
+    if other:
+        check_other_run(other, [run.folder for run in runs.values()])
+        labels = labels_from(other)
+    elif len(named) == 1 and named[0]:  # Among several, the run that it names may be one.
+        other, labels = Path(named[0]), {task: line.elsewhere for task, line in listed.items()}
+    else:
+        labels = {task: line.difficulty for task, line in listed.items()}
+    solved, rows = {name: arm.solved() for name, arm in arms.items()}, {}
+    for label, tasks in bins(labels, listed).items():
+        shares = {name: {t: by[t] for t in tasks if t in by} for name, by in solved.items()}
+        rates = {name: rate("solved", arms[name], found) for name, found in shares.items() if found}
+        rows[label] = {"tasks": len(tasks), "arms": rates}
+    return {"by": f"the run {other.name}" if other else "the data set's labels", "bins": rows}

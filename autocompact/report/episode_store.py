@@ -1,0 +1,103 @@
+"""The browser's episodes: in the page while they are few, and else in files beside it."""
+
+import base64
+import gzip
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autocompact.config import Config
+from autocompact.data.advantages import advantages, is_masked
+from autocompact.episode import Episode
+from autocompact.evaluate.figures import Figures
+from autocompact.files import write_atomically
+from autocompact.report.episode_view import episode_view
+from autocompact.report.results import Results
+from autocompact.runner.folder import journal_paths
+
+INLINE_BYTES = 24 << 20  # Compressed.
+MOST_IN_AN_ARM = 10_000  # The last ones by name, which in training are the newest.
+_KEY_DIGITS = 20
+
+
+class EpisodeStore:
+    """A file is named by its content, so an older page never shows another episode's."""
+
+    def __init__(self, page: Path) -> None:
+        self.folder = page.with_suffix(".episodes")
+        self.inline: dict[str, str] = {}
+        self._size = 0
+        self._keys: dict[tuple[Path, str], str] = {}
+        self._shown: dict[tuple[Path, str], set[str]] = {}
+
+    @property
+    def is_beside(self) -> bool:
+        return self._size > INLINE_BYTES
+
+    def add(self, run: Path, episode: Episode, config: Config) -> None:
+        arm, name = episode.start.id.split("/")
+        if (run, arm) not in self._shown:
+            self._shown[run, arm] = {p.stem for p in journal_paths(run, arm)[-MOST_IN_AN_ARM:]}
+        if name not in self._shown[run, arm]:
+            return
+        packed = gzip.compress(msgspec.json.encode(episode_view(episode, config)), 1, mtime=0)
+        key = self._keys[run, episode.start.id] = hashlib.sha256(packed).hexdigest()[:_KEY_DIGITS]
+        self.inline[key] = base64.b64encode(packed).decode()
+        self._size += len(self.inline[key])
+        while self.is_beside and self.inline:
+            key, text = self.inline.popitem()
+            self.folder.mkdir(exist_ok=True)
+            if not (path := self.folder / f"{key}.js").exists():
+                write_atomically(path, f'receiveEpisode("{key}","{text}")'.encode(), sync=False)
+
+    def remove_unused(self) -> None:
+        used = set(self._keys.values()) if self.is_beside else set()
+        for path in self.folder.glob("[0-9a-f]" * _KEY_DIGITS + ".js"):
+            if path.stem not in used:
+                path.unlink()
+
+    def index(self, results: Results, labels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+        """A row for each episode. `labels` names the arms."""
+        trained = _trained(results)
+        for name, arm in results.measured.items():
+            for episode in arm.episodes:
+                if key := self._keys.get((results.folder, episode.id)):
+                    place = f"{labels[name]}/{episode.id.partition('/')[2]}"
+                    yield {"id": place, "key": key, "arm": labels[name], **_row(episode)} | (
+                        trained.get(episode.id, {})
+                    )
+
+
+def _row(episode: Figures) -> dict[str, Any]:
+    verdict = "solved" if episode.official else "unsolved"
+    return {
+        "task": episode.task,
+        "member": episode.member,
+        "verdict": "error" if episode.outcome == "error" else verdict,
+        "reward": episode.outcome,
+        "reason": episode.reason,
+        "steps": episode.steps,
+        "compactions": len(episode.firings),
+        "triggers": sorted({firing.trigger for firing in episode.firings}),
+        "peak": episode.peak_tokens,
+        "usd": episode.cost_usd,
+    }
+
+
+def _trained(results: Results) -> dict[str, dict[str, float]]:
+    """The update and the advantage of each episode that GRPO has trained on."""
+    updates = {n: update["step"] for update in results.metrics for n in update.get("groups", ())}
+    groups, found = defaultdict(list), {}
+    for episode in results.measured["train"].episodes if updates else ():
+        groups[int(episode.id.partition("/")[2].partition(".")[0])].append(episode)
+    for number in groups.keys() & updates.keys():
+        group = groups[number]
+        rewards = [None if e.outcome == "error" else float(e.outcome == "resolved") for e in group]
+        for episode, advantage in zip(group, advantages(rewards), strict=True):
+            if advantage is not None and not is_masked(episode.reason, results.config.grpo):
+                found[episode.id] = {"update": updates[number], "advantage": advantage}
+    return found

@@ -1,0 +1,95 @@
+"""One episode, as the page's browser shows it."""
+
+from typing import Any
+
+from autocompact.config import Config
+from autocompact.cost import Meter
+from autocompact.data.segments import split_exchanges
+from autocompact.data.select import Kept, sift
+from autocompact.episode import Compaction, Episode, Exchange, Message, Rewrite, split_turns
+from autocompact.evaluate.behaviour import moments
+
+View = dict[str, Any]
+
+
+def episode_view(episode: Episode, config: Config) -> View:
+    """`flow` holds messages and compactions in their order. A reply carries its `turn`."""
+    turns = {exchange.reply: number for number, exchange in enumerate(episode.exchanges, 1)}
+    marks = _marks(episode, config)
+    following: dict[Message, list[View]] = {}
+    added: set[Message] = set()
+    for rewrite in episode.rewrites:
+        before = set(rewrite.before)
+        new = [
+            message for message in rewrite.after if message not in before and message not in turns
+        ]
+        added.update(new)
+        place = rewrite.summary or max(before, key=lambda message: episode.number(message) or 0)
+        following.setdefault(place, []).append(_rewrite(rewrite, new, turns))
+    flow: list[View] = []
+    for message in episode.messages:
+        flow += [] if message in added else [_message(message) | marks.get(message, {})]
+        flow += following.get(message, [])
+    grade = episode.grade
+    return {
+        "flow": flow,
+        "limit": config.context.force_at or config.context.window,
+        "patch": episode.patch.decode(errors="replace"),
+        "grade": grade
+        and {"output": grade.output, "failed": grade.failed, "ignored": grade.ignored},
+        "failures": episode.failures,
+    }
+
+
+def _message(message: Message) -> View:
+    view: View = {"role": message.role, "author": message.author, "text": message.content}
+    if message.calls:
+        view["calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+    return view
+
+
+def _marks(episode: Episode, config: Config) -> dict[Message, View]:
+    meter, course = Meter(episode, config.prices), moments(episode.exchanges)
+    opens = {segment[0].reply for segment in split_exchanges(episode)}
+    sifted = sift(episode) if config.job == "collect" else ()
+    taught = {e.reply for found in sifted if isinstance(found, Kept) for e in found.trained}
+    marks: dict[Message, View] = {}
+    for done, (exchange, usage) in enumerate(zip(episode.exchanges, meter.usages, strict=True)):
+        if exchange.review and exchange.review.correction is not None:
+            proposal = episode.messages[exchange.call.reply]
+            marks[proposal] = {"note": f"Discarded by the judge: {exchange.review.reason}"}
+        marks[exchange.reply] = {
+            "turn": done + 1,
+            "purpose": exchange.call.purpose,
+            "phase": course[done + 1].phase,
+            "input": usage.input,
+            "cached": usage.cached,
+            "output": usage.output if exchange.reply.ids is None else len(exchange.reply.ids),
+            "spent": meter.spent[done + 1],
+            "opens": exchange.reply in opens,
+            "taught": exchange.reply in taught,
+            "note": _note(exchange),
+        }
+    return marks
+
+
+def _note(exchange: Exchange) -> str | None:
+    if exchange.review and exchange.review.off_track:
+        return f"Off track: {exchange.review.reason}"
+    rejected = isinstance(exchange.result, Compaction) and not exchange.result.accepted
+    return "This is no summary, so the history stayed." if rejected else None
+
+
+def _rewrite(rewrite: Rewrite, new: list[Message], turns: dict[Message, int]) -> View:
+    after, done = set(rewrite.after), rewrite.compaction
+    fates: dict[str, list[int]] = {"kept": [], "shortened": [], "dropped": []}
+    for reply, *rest in split_turns(rewrite.before)[1]:
+        whole = after.issuperset(message for message in rest if message.role == "tool")
+        fate = "dropped" if reply not in after else "kept" if whole else "shortened"
+        fates[fate] += [turns[reply]] if reply in turns else []
+    return fates | {
+        "trigger": done.trigger,
+        "before": done.tokens_before,
+        "after": done.tokens_after,
+        "added": [message.content for message in new],
+    }

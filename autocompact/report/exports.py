@@ -1,0 +1,99 @@
+"""A report's tables and plots, for spreadsheets, papers and W&B."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from autocompact.config import Config
+from autocompact.evaluate.summary import READINGS
+from autocompact.files import write_atomically
+from autocompact.report import plots, tables
+from autocompact.report.comparison import Comparison, arm_label
+from autocompact.report.html import Report
+from autocompact.tracking import start_wandb
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
+_PLOT_WIDTH = 420
+
+
+def export_report(report: Report) -> Iterator[Path]:
+    """Writes each file beside the page, and names it."""
+    arms = report.comparison.arms or {
+        arm_label(name, arm, False): summary
+        for name, results in report.others.items()
+        for arm, summary in results.arms.items()
+    }
+    for suffix, text in {".csv": as_csv(arms), ".md": as_markdown(tables.arms_table(arms))}.items():
+        if arms:
+            write_atomically(report.path.with_suffix(suffix), text.encode(errors="replace"))
+            yield report.path.with_suffix(suffix)
+    drawn = plots.budget_curves(report.comparison) | plots.firing_plots(report.comparison)
+    for name, results in report.others.items():
+        drawn |= {f"{name}.{key}": plot for key, plot in plots.training_curves(results).items()}
+    if drawn:
+        import vl_convert
+
+        (folder := report.path.with_suffix(".plots")).mkdir(exist_ok=True)
+        for name, plot in drawn.items():
+            svg = vl_convert.vegalite_to_svg(plot | {"width": _PLOT_WIDTH})
+            write_atomically(folder / f"{name.replace('/', '.')}.svg", svg.encode())
+        yield folder
+
+
+def flat(found: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """An arm's summary with one plain value for each name."""
+    for key, value in found.items():
+        if key == "budgets":
+            for at in value:
+                rest = {name: figure for name, figure in at.items() if name != "usd"}
+                yield from flat(rest, f"budget_{at['usd']:g}.")
+        elif key.endswith("_interval"):
+            name = prefix + key.removesuffix("_interval")
+            yield from zip((f"{name}_low", f"{name}_high"), value, strict=True)
+        elif isinstance(value, Mapping):
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, len(value) if isinstance(value, list) else value
+
+
+def _rows(arms: Mapping[str, Any]) -> list[list[Any]]:
+    rows = [{"arm": name, **dict(flat(arm))} for name, arm in arms.items()]
+    headings = list(dict.fromkeys(key for row in rows for key in row))
+    return [headings, *([row.get(key) for key in headings] for row in rows)]
+
+
+def as_csv(arms: Mapping[str, Any]) -> str:
+    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+        for row in _rows(arms)
+    )
+    return text.getvalue()
+
+
+def as_markdown(table: tables.Table) -> str:
+    headings, *rows = ([_MARKUP.sub(r"\\\g<0>", " ".join(c.split())) for c in row] for row in table)
+    rule = ["---", *["--:"] * (len(headings) - 1)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *rows))
+
+
+def log_to_wandb(config: Config, comparison: Comparison) -> None:
+    import wandb
+
+    headings, *rows = _rows(comparison.arms)
+    logged: dict[str, Any] = {"arms": wandb.Table(headings, rows)}
+    for name, arm in comparison.arms.items():
+        logged |= {f"{name}/{key}": v for key, v in flat(arm) if isinstance(v, int | float)}
+    if curves := {name: arm["budgets"] for name, arm in comparison.arms.items() if arm["budgets"]}:
+        for reading in READINGS:
+            xs, ys = (
+                [[at[k] for at in curve] for curve in curves.values()] for k in ("usd", reading)
+            )
+            logged[reading] = wandb.plot.line_series(xs, ys, [*curves], reading, "budget, USD")
+    with start_wandb(config) as run:
+        run.log(logged)

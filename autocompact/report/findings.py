@@ -1,0 +1,109 @@
+"""What a job came to, in words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from autocompact.report import tables
+from autocompact.report.comparison import Comparison
+from autocompact.report.results import PUBLISHED_COMPACTION_RATE, Results
+
+
+def findings(comparison: Comparison) -> list[str]:
+    return [*answer(comparison), *cautions(comparison)]
+
+
+def answer(comparison: Comparison) -> Iterator[str]:
+    """The best arm, against the next best."""
+    ranked = sorted(comparison.arms, key=lambda name: -comparison.arms[name]["solved"])
+    if not ranked:
+        return
+    arm = comparison.arms[best := ranked[0]]
+    cost = f", for {tables.usd(arm['cost_usd'])} an episode" if arm["cost_usd"] else ""
+    yield f"{best} solves {tables.rate(arm, 'solved')} of {arm['tasks']:,d} tasks{cost}."
+    for pair in comparison.differences:
+        if {pair["arm"], pair["against"]} == set(ranked[:2]):
+            yield from _against(pair, 1 if pair["arm"] == best else -1, ranked[1])
+
+
+def _against(pair: dict[str, Any], sign: int, other: str) -> Iterator[str]:
+    solved, cost = _facing(pair["solved"], sign), _facing(pair["cost_usd"], sign)
+    spent = f" and {tables.difference(cost, tables.signed_usd)}" if cost and cost["mean"] else ""
+    yield f"Against {other}, the next best, that is {tables.difference(solved)} points{spent}."
+    if not _side(solved):
+        yield "The difference in solve rate may be chance."
+    if sides := Counter(_side(_facing(at["work_tree"], sign)) for at in pair["budgets"]):
+        yield (
+            f"For the same money it is ahead at {sides[1]} of {sides.total()} budgets, behind at "
+            f"{sides[-1]}, and within chance at {sides[0]}."
+        )
+
+
+def _facing(found: dict[str, Any] | None, sign: int) -> dict[str, Any] | None:
+    if not found:
+        return None
+    interval = sorted(sign * end + 0.0 for end in found["interval"] or ())
+    return {"mean": sign * found["mean"] + 0.0, "interval": interval}
+
+
+def _side(found: dict[str, Any] | None) -> int:
+    low, high = (found and found["interval"]) or (0, 0)
+    return int(low > 0) - int(high < 0)
+
+
+def cautions(comparison: Comparison) -> Iterator[str]:
+    for name, arm in comparison.arms.items():
+        if arm["errors"] or arm["not_run"]:
+            yield (
+                f"{name}: {arm['errors']} errors and {arm['not_run']} episodes that have not run "
+                "count as unsolved. The same command finishes them."
+            )
+        if ungraded := sum(at["ungraded"] for at in arm["budgets"]):
+            yield f"{name}: {ungraded} budget stops count as unsolved until a rerun grades them."
+        if arm.get("harness_errors") or arm.get("harness_disagrees"):
+            yield (
+                f"{name}: the official harness failed on {arm['harness_errors']} episodes, and its "
+                f"verdict differs from ours on {len(arm['harness_disagrees'])}."
+            )
+        if arm["behaviour"]["tracks_threshold"]:
+            yield (
+                f"{name}: its compactions merely track a threshold. They come at the limit, or "
+                f"all near one length (median {arm['behaviour']['median_tokens']:,.0f} tokens)."
+            )
+
+
+def prices(comparison: Comparison) -> Iterator[str]:
+    users = defaultdict(list)
+    for name, arm in comparison.measured.items():
+        if (paid := arm.prices).are_set:
+            fresh, cached, output = map(tables.budget, (paid.input, paid.cached_rate, paid.output))
+            source = f" ({paid.source}; {paid.date})" if paid.source else ""
+            users[f"{fresh} fresh, {cached} cached and {output} as output{source}"].append(name)
+    for text, names in users.items():
+        whose = f"For {', '.join(names)}, a" if len(names) < len(comparison.arms) else "A"
+        yield f"{whose} million tokens cost {text}."
+
+
+def headlines(results: Results) -> list[str]:
+    """Of a collection or a training job."""
+    lines = [results.alarm] if results.alarm else []
+    if card := results.details.get("data"):
+        kinds = ", ".join(f"{kind} {count}" for kind, count in card["kinds"].items())
+        lines.append(
+            f"{card['examples']} examples ({kinds}); {sum(card['dropped_examples'].values())} "
+            f"dropped. The judge corrected {card['intervention_rate'] or 0:.1%} of the proposals, "
+            f"for ${card['spend']['usd']:.2f}."
+        )
+    if examples := results.details.get("examples"):
+        lines.append(
+            f"{examples['training']} examples for training and {examples['validation']} for "
+            f"validation; {len(examples['too_long'])} left out as too long."
+        )
+    if results.metrics and "validation_loss" in results.metrics[-1]:
+        lines.append(f"Validation loss: {results.metrics[-1]['validation_loss']:.4g}.")
+    if (check := results.details.get("check")) and check["compacted"] is not None:
+        lines.append(
+            f"It compacts in {check['compacted']:.1%} of {check['episodes'] - check['errors']} "
+            f"held-out episodes (published: {PUBLISHED_COMPACTION_RATE:.1%})."
+        )
+    return lines

@@ -1,0 +1,34 @@
+// Builds elements and draws plots. Text only ever enters the page as text nodes.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  for (const child of children.flat(Infinity)) {
+    if (child || child === 0) made.append(child);
+  }
+  return made;
+}
+
+function draw(place, plot) {
+  const fitted = { width: "container", autosize: { type: "fit-x", contains: "padding" } };
+  const options = { actions: false, renderer: "svg" };
+  return vegaEmbed(place, { ...plot, ...fitted, background: null }, options);
+}
+
+// A plot in a closed section has no width yet.
+function drawVisible() {
+  for (const script of document.querySelectorAll("figure > script")) {
+    if (script.closest("details:not([open])")) continue;
+    draw(script.nextElementSibling, JSON.parse(script.textContent));
+    script.remove();
+  }
+}
+
+document.addEventListener("toggle", drawVisible, true);
+drawVisible();
+
+const count = (value) => value.toLocaleString("en");
+const usd = (value) => "$" + value.toLocaleString("en", { maximumSignificantDigits: 3 });
+const signed = (value) => (value > 0 ? "+" : "") + value.toFixed(2);
+

@@ -1,0 +1,158 @@
+"""Figures as rows of text, headings first."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autocompact.evaluate.summary import READINGS
+from autocompact.report.comparison import Comparison
+
+Summary = Mapping[str, Any]
+Cell = Callable[[Summary], str]
+Table = list[list[str]]
+MISSING = "-"
+
+
+def number(value: float | None, form: str) -> str:
+    return MISSING if value is None else format(value, form)
+
+
+def usd(value: float | None, sign: str = "") -> str:
+    """Three digits at least, and never an exponent."""
+    if value is None:
+        return MISSING
+    digits = next((n for n in range(2, 9) if abs(value) >= 10 ** (2 - n)), 9) if value else 2
+    return f"{'-' if value < 0 else sign}${abs(value):,.{digits}f}"
+
+
+def budget(value: float) -> str:
+    whole, _, cents = f"{value:.9f}".rstrip("0").partition(".")
+    return f"${whole}.{cents:0<2}"
+
+
+def rate(found: Summary, key: str) -> str:
+    if key not in found:
+        return MISSING
+    low, high = found[f"{key}_interval"]
+    return f"{found[key]:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def points(value: float) -> str:
+    return f"{100 * value:+.1f}"
+
+
+def difference(found: Summary | None, spell: Callable[[float], str] = points) -> str:
+    if not found:
+        return MISSING
+    interval = f" ({' to '.join(map(spell, found['interval']))})" if found["interval"] else ""
+    return spell(found["mean"]) + interval
+
+
+def signed_usd(value: float) -> str:
+    return usd(value, "+")
+
+
+def _plain(key: str, form: str) -> Cell:
+    return lambda found: number(found.get(key), form)
+
+
+def _table(arms: Mapping[str, Summary], columns: Mapping[str, Cell]) -> Table:
+    """A column that no arm has a figure for is left out."""
+    cells = {heading: [cell(arm) for arm in arms.values()] for heading, cell in columns.items()}
+    shown = {heading: column for heading, column in cells.items() if set(column) != {MISSING}}
+    return [["arm", *shown], *map(list, zip(arms, *shown.values(), strict=True))]
+
+
+def arms_table(arms: Mapping[str, Summary]) -> Table:
+    return _table(
+        arms,
+        {
+            "solved (95% interval)": lambda arm: rate(arm, "solved"),
+            "official harness": lambda arm: rate(arm, "solved_harness"),
+            "stricter verdict": _plain("solved_strict", ".1%"),
+            "episodes": _plain("episodes", ",d"),
+            "errors": _plain("errors", ",d"),
+            "gold fails": lambda arm: (
+                MISSING if (ids := arm["gold_fails"]) is None else f"{len(ids)}"
+            ),
+            "cost": lambda arm: usd(arm["cost_usd"] or None),
+            "billed": lambda arm: usd(arm.get("billed_usd") or None),
+            "compacted": _plain("compacted", ".1%"),
+            "steps": _plain("steps", ".1f"),
+            "peak tokens": _plain("peak_tokens", ",.0f"),
+        },
+    )
+
+
+def cost_table(arms: Mapping[str, Summary]) -> Table:
+    return _table(
+        arms,
+        {
+            "fresh input": _plain("fresh_tokens", ",.0f"),
+            "cached input": _plain("cached_tokens", ",.0f"),
+            "output": _plain("output_tokens", ",.0f"),
+            "cache hits": _plain("cache_hits", ".1%"),
+            "endpoint's hits": _plain("billed_cache_hits", ".1%"),
+            "dependency": _plain("dependency", ",.0f"),
+            "seconds": _plain("seconds", ",.1f"),
+            "median seconds": _plain("median_seconds", ",.1f"),
+            "endings": lambda arm: ", ".join(f"{k} {n}" for k, n in arm["endings"].items()),
+        },
+    )
+
+
+def behaviour_table(arms: Mapping[str, Summary]) -> Table:
+    return _table(
+        {name: arm["behaviour"] for name, arm in arms.items()},
+        {
+            "firings": _plain("firings", ",d"),
+            "proactive": _plain("proactive", ".1%"),
+            "forced": _plain("forced", ".1%"),
+            "median length": _plain("median_tokens", ",.0f"),
+            "near the limit": _plain("near_limit", ".1%"),
+            "compression": _plain("compression_ratio", ".1f"),
+            "repeated work": _plain("repeated_work", ".1%"),
+            "keeps state": _plain("keeps_state", ".1%"),
+            "names next action": _plain("names_next", ".1%"),
+        },
+    )
+
+
+def budget_table(arms: Mapping[str, Summary]) -> Table:
+    rows = [
+        [name, budget(at["usd"]), *(rate(at, key) for key in READINGS), usd(at["cost_usd"])]
+        for name, arm in arms.items()
+        for at in arm["budgets"]
+    ]
+    return [["arm", "budget", "submitted within it", "work tree at the stop", "cost"], *rows]
+
+
+def differences_table(pairs: Sequence[Summary]) -> Table:
+    rows = [
+        [
+            f"{pair['arm']} - {pair['against']}",
+            f"{pair['tasks']:,d}",
+            difference(pair["solved"]),
+            difference(pair["cost_usd"], signed_usd),
+        ]
+        for pair in pairs
+    ]
+    return [["arms", "tasks", "solved, in points (95% interval)", "cost (95% interval)"], *rows]
+
+
+def budget_differences_table(pairs: Sequence[Summary]) -> Table:
+    rows = [
+        [f"{p['arm']} - {p['against']}", budget(at["usd"]), *(difference(at[r]) for r in READINGS)]
+        for p in pairs
+        for at in p["budgets"]
+    ]
+    return [["arms", "budget", "submitted within it", "work tree at the stop"], *rows]
+
+
+def difficulty_table(comparison: Comparison) -> Table:
+    bins = comparison.difficulty["bins"]
+    headings = [f"{label} ({found['tasks']})" for label, found in bins.items()]
+    rows = [
+        [name, *(rate(found["arms"].get(name, {}), "solved") for found in bins.values())]
+        for name in comparison.arms
+    ]
+    return [["arm", *headings], *rows]
