@@ -166,6 +166,14 @@ def show(arguments: argparse.Namespace) -> None:
         raise UserError(f"no episode {arguments.episode}: `autocompact show RUN` lists them")
 
 
+def payback(arguments: argparse.Namespace) -> None:
+    from autocompact.jobs.payback import payback_table
+    from autocompact.report.terminal import table
+
+    lengths = arguments.length, arguments.summary, arguments.kept, arguments.verdict
+    print(table(payback_table(arguments.overrides, *lengths)))
+
+
 def _parser() -> argparse.ArgumentParser:
     description = "Teach coding agents to manage their own context."
     parser = argparse.ArgumentParser(prog="autocompact", description=description)
@@ -220,6 +228,17 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("run", type=Path)
     command.add_argument("episode", nargs="?")
     command.set_defaults(handler=show)
+
+    command = commands.add_parser("payback", help="further calls after which a compaction has paid")
+    command.add_argument("overrides", nargs="*", default=[], metavar="prices.key=value")
+    for name, default, purpose in (
+        ("length", None, "in the context"),
+        ("summary", None, "in the summary"),
+        ("kept", 0, "that stay beside the summary (default: 0)"),
+        ("verdict", 60, "in a probe's reply; 0 if there is no probe (default: 60)"),
+    ):
+        command.add_argument(f"--{name}", type=int, default=default, help=f"tokens {purpose}")
+    command.set_defaults(handler=payback)
     return parser
 
 

@@ -8,6 +8,7 @@ Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
+Share = Annotated[float, Meta(gt=0, le=1)]
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 
 
@@ -29,6 +30,8 @@ class TasksConfig(Section):
     shuffle: bool = False  # Put them in a random order.
     sample_seed: int = 0  # For both.
     limit: Count | None = None  # Keep only the first so many.
+    part: Literal["all", "train", "test"] = "all"  # Keep one side of a split by id,
+    test_share: Annotated[float, Meta(gt=0, lt=1)] = 0.5  # with this share on the test side.
     held_out: list[str] = []  # Sources with which a training set may share no task.
     allow_overlap: bool = False  # Train on evaluation tasks, to test the machinery.
     validate: bool | None = None  # Drop tasks with an unsound reward. Unset: in training only.
@@ -45,7 +48,7 @@ class PolicyConfig(Section):
     template: str | None = None  # A chat template to use in place of the model's own.
     api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
     temperature: NotNegative | None = None  # Unset: 1, or a chat API's own default.
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None  # Unset: as for temperature.
+    top_p: Share | None = None  # Unset: as for temperature.
     timeout: Positive = 1800  # Seconds without a reply after which a call is an error.
     batch_size: Count = 64  # Replies that the local backend samples together.
     cache_tokens: Count = 65536  # Size of the local backend's KV cache.
@@ -61,19 +64,42 @@ class PolicyConfig(Section):
 
 
 class ContextConfig(Section):
-    strategy: Literal["none", "threshold", "keep_last", "learned", "summary_ignored"] = "learned"
+    strategy: str = "learned"  # A name in docs/strategies.md, or `file.py:Class`.
     window: Count = 32768  # No request's input plus output exceeds this.
     force_at: Count | None = None  # Compact so that no request's input exceeds this.
-    keep_turns: Whole = 2  # Whole turns carried across a compaction.
+    keep_turns: Whole = 2  # Whole turns beside a summary; all that keep_last or masking spare.
     reply_tokens: Count | None = None  # Unset: a quarter of the window, at most 4,096.
     summary_tokens: Count | None = None  # Unset: an eighth of the window, at most 2,048.
     observation_tokens: Count | None = None  # Unset: a quarter of the window, at most 4,096.
     compactions_in_a_row: Count = 2  # One more, with no step between, ends the episode.
     show_usage: bool = False  # Tell the agent after each turn how full its context is.
+    tail_guard: bool = False  # Skip an optional compaction that has too few steps left to pay.
+    every: Count = 10  # interval, rubric: steps between summaries, or probes.
+    rubric: str = "coding"  # rubric: a name in configs/rubrics/, or a file.
+    probe_tokens: Count = 400  # rubric: of a verdict.
+    backstop: Share = 0.3  # rubric: the share of the window at which a summary is forced.
+    guideline: str = "default"  # guideline: a name in configs/guidelines/, or a file.
+    compress: Literal["history", "observation"] = "history"  # guideline: which of them.
+    history_tokens: Count = 4096  # guideline, llmlingua: a longer history is compressed.
+    observation_threshold: Count = 1024  # guideline: so is a longer observation.
+    keep_rate: Share = 0.3  # llmlingua: of the tokens.
+    llmlingua_model: str = "microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank"
+    retrieved_turns: Count = 4  # retrieval: beside the last.
+    embedding_model: str = "sentence-transformers/all-MiniLM-L6-v2"  # retrieval
+    options: dict[str, Any] = {}  # For a strategy of your own.
+
+    def __post_init__(self) -> None:
+        if ":" not in self.strategy:
+            self.strategy = self.strategy.lower()
 
     @property
     def reply_limit(self) -> int:
         return self.reply_tokens or min(4096, self.window // 4)
+
+    @property
+    def may_compress(self) -> bool:
+        """The strategy may call the compressor."""
+        return self.strategy == "guideline" or ":" in self.strategy
 
     @property
     def summary_limit(self) -> int:
@@ -135,6 +161,24 @@ class PricesConfig(Section):
         return bool(self.input or self.cached or self.output)
 
 
+class HelperConfig(PolicyConfig):
+    """A compressor or an optimizer. With no `model`, the policy does its work."""
+
+    window: Count = 32768  # A longer input loses its middle.
+    reply_tokens: Count | None = None  # Unset: a quarter of the window, at most 4,096.
+    prices: PricesConfig = field(default_factory=PricesConfig)  # Unset: the policy's.
+
+    @property
+    def reply_limit(self) -> int:
+        return self.reply_tokens or min(4096, self.window // 4)
+
+
+class OptimizeConfig(Section):
+    candidates: Count = 5  # Guidelines sampled in each of the two steps.
+    episodes: Count = 20  # The most that the optimizer studies in a step.
+    prompts: str = "default"  # The optimizer's: a name in configs/optimizer/, or a file.
+
+
 class EvaluationConfig(Section):
     """A finished run may be run again with other values. That calls no model."""
 
@@ -142,6 +186,8 @@ class EvaluationConfig(Section):
     gold: bool = True  # Grade each gold patch too, to show the tasks that cannot be won here.
     official: bool = False  # Rescore the predictions with the unmodified SWE-bench harness.
     difficulty_from: str | None = None  # Bin tasks by this other run. Unset: by their labels.
+    reference: str | None = None  # An arm. Each other's solve rate is given as a share of its.
+    pairs: bool = False  # Export what the compressor wrote in solved episodes, for SFT.
 
 
 class JudgeConfig(Section):
@@ -227,7 +273,7 @@ class ClusterConfig(Section):
     sandbox_resource: str | None = None  # Only nodes with this Ray resource run episodes.
     gpu_memory_gb: Positive = 80  # In GiB, for the plan.
     host_memory_gb: Positive | None = None  # Of a learner node. Unset: the plan does not check it.
-    kv_fill: Annotated[float, Meta(gt=0, le=1)] = 0.5  # Of the window, in a running episode's mean.
+    kv_fill: Share = 0.5  # Of the window, in a running episode's mean.
     timeout: Positive = 7200  # Seconds for a start, an update, a weight sync or a checkpoint.
     heartbeat: Positive = 300  # Seconds of silence after which a worker or replica is replaced.
     bf16: bool | None = None  # For the learner's weights. Unset: on GPUs.
@@ -244,7 +290,7 @@ class PretrainConfig(Section):
 
 
 class Config(Section, kw_only=True):
-    job: Literal["collect", "sft", "grpo", "evaluate", "pretrain"] = "evaluate"
+    job: Literal["collect", "sft", "grpo", "evaluate", "optimize", "pretrain"] = "evaluate"
     out: str = ""  # The run folder.
     seed: int = 0
     repeats: Count = 1  # Episodes per task, in collection and evaluation.
@@ -262,6 +308,9 @@ class Config(Section, kw_only=True):
     images: ImagesConfig = field(default_factory=ImagesConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     prices: PricesConfig = field(default_factory=PricesConfig)
+    compressor: HelperConfig = field(default_factory=HelperConfig)
+    optimizer: HelperConfig = field(default_factory=HelperConfig)
+    optimize: OptimizeConfig = field(default_factory=OptimizeConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
@@ -271,3 +320,7 @@ class Config(Section, kw_only=True):
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     arms: dict[Name, dict[str, Any]] = {}  # What each evaluated arm overrides.
     stages: dict[Name, dict[str, Any]] = {}  # Jobs to run first, each in `out`/NAME.
+
+    @property
+    def compressor_prices(self) -> PricesConfig:
+        return self.compressor.prices if self.compressor.prices.are_set else self.prices

@@ -1,17 +1,29 @@
 """What an episode's model calls cost, under a prefix cache that server load cannot shape."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from autocompact.config import PricesConfig
-from autocompact.episode import Episode, Message, Usage
+from autocompact.config import Config, PricesConfig
+from autocompact.episode import Call, Episode, Message, Usage
 
 
 def price(usage: Usage, prices: PricesConfig) -> float:
     cached = usage.cached or 0
     fresh = usage.input - cached
     return (fresh * prices.input + cached * prices.cached_rate + usage.output * prices.output) / 1e6
+
+
+def payback_calls(
+    prices: PricesConfig, length: int, summary: int, kept: int = 0, verdict: int | None = None
+) -> float:
+    """The further calls after which a summary has paid for itself, in SelfCompact's cost model,
+    where all input has the cached price. `verdict` is the length of a probe's reply, if any."""
+    reads = length if verdict is None else 2 * length
+    outlay = reads * prices.cached_rate + (summary + (verdict or 0)) * prices.output
+    saving = (length - kept - summary) * prices.cached_rate
+    return outlay / saving if saving > 0 else math.inf
 
 
 @dataclass(slots=True)
@@ -58,8 +70,9 @@ class ModelledCache:
 class Meter:
     """Follows an episode, which may still be growing."""
 
-    def __init__(self, episode: Episode, prices: PricesConfig) -> None:
-        self._episode, self._prices, self._cache = episode, prices, ModelledCache()
+    def __init__(self, episode: Episode, config: Config) -> None:
+        self._episode, self._config = episode, config
+        self._policy_cache, self._compressor_cache = ModelledCache(), ModelledCache()
         self.usages: list[Usage] = []  # Of each call, with the modelled hits.
         self.spent = [0.0]  # USD after 0, 1, 2, ... calls.
         self.total()
@@ -68,13 +81,17 @@ class Meter:
         episode = self._episode
         for call in (exchange.call for exchange in episode.exchanges[len(self.usages) :]):
             context, reply = episode.resolve(call.context), episode.messages[call.reply]
-            self.usages.append(self._cache.serve(context, reply, call.usage))
-            self.spent.append(self.spent[-1] + price(self.usages[-1], self._prices))
+            held = self._compressor_cache if call.purpose == "compress" else self._policy_cache
+            self.usages.append(held.serve(context, reply, call.usage))
+            self.spent.append(self.spent[-1] + price(self.usages[-1], self._prices(call)))
         return self.spent[-1]
 
     def billed(self) -> float | None:
         """By the endpoint's own counts. None where it reports no cache hits."""
-        usages = [exchange.call.usage for exchange in self._episode.exchanges]
-        if all(usage.cached is None for usage in usages):
+        calls = [exchange.call for exchange in self._episode.exchanges]
+        if all(call.usage.cached is None for call in calls):
             return None
-        return sum(price(usage, self._prices) for usage in usages)
+        return sum(price(call.usage, self._prices(call)) for call in calls)
+
+    def _prices(self, call: Call) -> PricesConfig:
+        return self._config.compressor_prices if call.purpose == "compress" else self._config.prices

@@ -9,8 +9,10 @@ from msgspec import Struct
 FORMAT_VERSION = 1
 
 Outcome = Literal["resolved", "unresolved", "error"]
-Purpose = Literal["action", "summary"]
-Trigger = Literal["model", "forced", "rule"]  # A rule is the strategy's own, such as keep_last.
+Purpose = Literal["action", "summary", "probe", "compress"]
+ASIDES = ("probe", "compress")  # A strategy's own calls, whose replies are never acted on.
+Trigger = Literal["model", "rubric", "rule", "forced"]  # A rule is a schedule, such as keep_last.
+ProbeVerdict = Literal["compress", "continue", "unsupported", "unreadable"]
 Finish = Literal["stop", "length"]
 ReviewPoint = Literal["trigger", "summary", "continuation"]
 Reason = Literal[
@@ -79,7 +81,7 @@ class Usage(Struct, frozen=True):
 
 
 class Call(Record, frozen=True):
-    """One request to the policy."""
+    """One request to the policy, or with the purpose `compress` to the compressor."""
 
     purpose: Purpose
     context: Spans
@@ -99,6 +101,13 @@ class Review(Record, frozen=True):
     reason: str
     correction: int | None = None
     off_track: bool = False
+
+
+class Ruling(Record, frozen=True):
+    """What a probe came to."""
+
+    call: int
+    verdict: ProbeVerdict
 
 
 class View(Record, frozen=True):
@@ -137,6 +146,7 @@ class Grade(Record, frozen=True):
     official: bool = False  # The verdict of SWE-bench's own rules, on the whole patch.
     ignored: tuple[str, ...] = ()  # Changed files that the reward leaves out.
     failed: tuple[str, ...] = ()  # Required tests that did not hold.
+    scores: dict[str, float] = {}  # Of answers to questions: `exact_match` and `f1`.
 
 
 class Interim(Record, frozen=True):
@@ -153,9 +163,8 @@ class Failure(Record, frozen=True):
     cause: str
 
 
-Entry = (
-    Start | Message | Call | Review | View | Step | Compaction | Stop | Grade | Interim | Failure
-)
+_Moves = Call | Review | Ruling | View | Step | Compaction | Stop
+Entry = Start | Message | _Moves | Grade | Interim | Failure
 
 
 @dataclass
@@ -166,6 +175,7 @@ class Exchange:
     reply: Message
     review: Review | None = None
     result: Step | Compaction | None = None
+    verdict: ProbeVerdict | None = None
 
 
 @dataclass(frozen=True)
@@ -185,6 +195,8 @@ class Episode:
         self.messages: list[Message] = []
         self.context: list[Message] = []
         self.exchanges: list[Exchange] = []
+        self.history: list[list[Message]] = []  # Each step's turn, as it first was.
+        self.asides = 0
         self.compactions: list[Compaction] = []
         self.rewrites: list[Rewrite] = []
         self.interims: dict[int, Interim] = {}
@@ -196,6 +208,7 @@ class Episode:
         self.seconds = 0.0
         self.output_tokens = 0
         self.wants_compaction = False
+        self.just_stepped = False  # The context is as the latest step left it.
         self.compactions_in_a_row = 0
         self.steps_since_compaction: int | None = None
         self._numbers: dict[Message, int] = {}
@@ -220,7 +233,8 @@ class Episode:
     @property
     def pending(self) -> Exchange | None:
         """The latest exchange, until its reply has been acted on."""
-        return self.exchanges[-1] if self.exchanges and not self.exchanges[-1].result else None
+        latest = self.exchanges[-1] if self.exchanges else None
+        return None if not latest or latest.result or latest.call.purpose in ASIDES else latest
 
     def number(self, message: Message) -> int | None:
         return self._numbers.get(message)
@@ -241,7 +255,10 @@ class Episode:
             case Call():
                 self.exchanges.append(Exchange(entry, self.messages[entry.reply]))
                 self.seconds += entry.seconds
-                self.output_tokens += entry.usage.output
+                self.output_tokens += entry.usage.output if entry.purpose != "compress" else 0
+                self.asides += entry.purpose in ASIDES
+            case Ruling():
+                self.exchanges[entry.call].verdict = entry.verdict
             case Review():
                 self.exchanges[-1].review = entry
                 if entry.correction is not None:
@@ -261,6 +278,7 @@ class Episode:
 
     def _apply_compaction(self, compaction: Compaction) -> None:
         self.compactions.append(compaction)
+        self.just_stepped = False
         if asked := self.pending:
             asked.result = compaction
             self.wants_compaction = False
@@ -277,6 +295,8 @@ class Episode:
         if step.patch is not None:
             self.patch = step.patch
         if not step.free:
+            self.history.append(self.context[self.context.index(self.exchanges[-1].reply) :])
+            self.just_stepped = True
             self.steps += 1
             self.compactions_in_a_row = 0
             if self.steps_since_compaction is not None:

@@ -58,6 +58,14 @@ def read_yaml(path: Path) -> DictConfig:
     return content
 
 
+def read_settings(path: Path, kind: type[Record]) -> Record:
+    """A YAML file that a person edits. Its text stays as it is, with no `${...}` filled in."""
+    try:
+        return msgspec.yaml.decode(read_text(path), type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from error
+
+
 def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
     """The rows of a Parquet, JSONL or JSON file, each with its place for error messages."""
     if path.suffix.lower() == ".parquet":

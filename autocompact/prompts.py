@@ -3,11 +3,10 @@
 import re
 
 import msgspec
-from omegaconf import OmegaConf
 
 from autocompact.episode import Message
 from autocompact.errors import UserError
-from autocompact.files import find, read_text, read_yaml
+from autocompact.files import find, read_settings, read_text
 
 SUMMARY_HEADING = "# Auto Context Summary"
 
@@ -31,10 +30,7 @@ class Prompts(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 
 def load_prompts(name: str) -> Prompts:
     path = find(name, "configs/prompts", ".yaml")
-    try:
-        prompts = msgspec.convert(OmegaConf.to_container(read_yaml(path)), Prompts)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{path}: {error}") from error
+    prompts = read_settings(path, Prompts)
     for key, slot in (("task", "{statement}"), ("carried_summary", "{summary}")):
         if slot not in getattr(prompts, key):
             raise UserError(f"{path}: `{key}` must contain {slot}")

@@ -18,8 +18,8 @@ from autocompact.config import Config, PricesConfig
 from autocompact.errors import UserError
 from autocompact.files import find, read_yaml
 
-DEFAULT_ARM = {"evaluate": "default", "collect": "collect"}
-_ARM_KEYS = {"policy", "context", "limits", "prices", "prompts", "concurrency"}
+DEFAULT_ARM = {"evaluate": "default", "collect": "collect", "optimize": "optimize"}
+_ARM_KEYS = {"policy", "context", "limits", "prices", "compressor", "prompts", "concurrency"}
 _RUN_FILES = {
     "episodes",
     "checkpoints",
@@ -31,6 +31,7 @@ _RUN_FILES = {
     "check",
     "logs",
     "official",
+    "adapter",
 }
 _TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "retries")
 
@@ -89,6 +90,12 @@ def load_settings(source: str, overrides: Sequence[str]) -> Config:
     return replace(job.config, tasks=replace(job.config.tasks, source=source))
 
 
+def load_prices(overrides: Sequence[str]) -> PricesConfig:
+    if others := [override for override in overrides if not override.startswith("prices")]:
+        raise UserError(f"`{others[0]}`: the keys here are those of prices, such as prices.preset")
+    return _load("settings", OmegaConf.create({}), overrides)[0].config.prices
+
+
 def _job(settings: dict[str, Any], place: str) -> Job:
     config, arms = _typed(settings, place), {}
     if config.arms and config.job != "evaluate":
@@ -97,6 +104,8 @@ def _job(settings: dict[str, Any], place: str) -> Job:
         arms[name] = _typed(_merged(settings, arm), f"{place}arms.{name}.")
         if fixed := arm.keys() - _ARM_KEYS:
             raise UserError(f"{place}arms.{name}: `{min(fixed)}` must be the same for all arms")
+    if config.job == "evaluate" and config.evaluation.reference not in (None, *arms):
+        raise UserError(f"{place}evaluation.reference names no arm")
     return Job(config, arms or {DEFAULT_ARM.get(config.job, "train"): config})
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 import pytest
 from hypothesis import HealthCheck, settings
 from images import CALC_IMAGE, build_calc, own_daemon
-from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, serving, shared
+from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, read_json, serving, shared
 
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
@@ -119,3 +119,21 @@ def serve():
 
         start.keys = []
         yield start
+
+
+@pytest.fixture
+def replayed(serve, qwen, tmp_path):
+    """Runs a bundled recipe on real tasks. It gives the summary, and each request's size."""
+    from replay_server import Replay
+
+    qwen.tokenizer.save_pretrained(tmp_path / "qwen")
+
+    def run(recipe, names, backend, *overrides, out="run", compact_every=50):
+        server = Replay(qwen, names, compact_every)
+        words = ["run", recipe, f"out={tmp_path / out}", "repeats=1", "concurrency=2"]
+        words += [f"tasks={{source: {shared('tasks/local.jsonl')}, ids: {names}}}"]
+        words += [f"policy={{backend: {backend}, model: m, url: '{serve(server)}'}}"]
+        assert main([*words, f"policy.tokenizer={tmp_path}/qwen", *overrides]) == 0
+        return read_json(tmp_path / out / "summary.json"), server.sizes
+
+    return run

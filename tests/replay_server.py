@@ -1,6 +1,7 @@
 """Recorded runs behind a chat API and vLLM's completions route, counted in Qwen's real tokens."""
 
 import json
+import re
 from collections import Counter
 
 from support import COMPACT, SUBMIT, Script, chat_response
@@ -29,7 +30,7 @@ class Replay:
             ]
             for name in names
         }
-        self.places, self.compacted = Counter(), {}
+        self.places, self.compacted, self.probes = Counter(), {}, 0
 
     def __call__(self, path, body):
         if path.endswith("/chat/completions"):
@@ -49,8 +50,10 @@ class Replay:
         return 200, response | {"usage": {"prompt_tokens": size, "completion_tokens": len(ids)}}
 
     def reply(self, text):
-        if "about to be replaced by a summary" in text[-500:]:
+        if "about to be replaced by a summary" in text[-500:] or "You compress" in text[:100]:
             return SUMMARY
+        if "verdict: COMPRESS or CONTINUE" in text[-100:]:
+            return self._verdict(text)
         [task] = (start for start in self.scripts if start in text)
         if text.count("<|im_start|>assistant") == 1 and SUMMARY_HEADING not in text:
             self.places[task] = self.compacted[task] = 0
@@ -61,6 +64,16 @@ class Replay:
             return COMPACT
         self.places[task] += 1
         return script[place] if place < len(script) else SUBMIT
+
+    def _verdict(self, text):
+        """COMPRESS at every other probe, with the latest command as evidence."""
+        self.probes += 1
+        commands = re.findall(r"<parameter=command>\n(.{8,40})", text)
+        if self.probes % 2 or not commands:
+            return "verdict: CONTINUE"
+        answers = {"phase_over": "yes", "summarizable": "yes", "progress": "yes", "stuck": "no"}
+        lines = [f'{name}: {answer} | "{commands[-1]}"' for name, answer in answers.items()]
+        return "\n".join([*lines, "verdict: COMPRESS"])
 
     def _render(self, body):
         for message in body["messages"]:

@@ -186,7 +186,17 @@ REPLIES = st.lists(CALLS, min_size=1, max_size=4).map(tuple) | st.sampled_from([
     summary=st.sampled_from(["", SUMMARY, " b" * 900]),
     context=st.fixed_dictionaries(
         {
-            "strategy": st.sampled_from(["threshold", "keep_last", "learned", "summary_ignored"]),
+            "strategy": st.sampled_from(
+                [
+                    "threshold",
+                    "interval",
+                    "keep_last",
+                    "learned",
+                    "summary_ignored",
+                    "mask_observations",
+                ]
+            ),
+            "every": st.just(2),
             "window": st.integers(1500, 3000),
             "force_at": st.sampled_from([None, 1200, 1500]),
             "keep_turns": st.integers(0, 3),

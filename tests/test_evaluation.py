@@ -4,7 +4,6 @@ import json
 import subprocess
 
 import pytest
-from replay_server import Replay
 from support import (
     AUTOCOMPACT,
     FIX,
@@ -14,7 +13,6 @@ from support import (
     bash,
     chat_response,
     read_json,
-    shared,
     task_row,
     write_rows,
 )
@@ -173,22 +171,6 @@ def test_wandb_gets_the_table_and_the_curves(evaluate, tmp_path):
     [row] = wandb_history(next((tmp_path / "run/wandb").glob("offline-*/*.wandb")))
     assert (row["default/solved"], row["default/budget_1.work_tree"]) == (0.75, 0.5)
     assert {"arms", "submitted_table", "work_tree_table"} <= row.keys()
-
-
-@pytest.fixture
-def replayed(serve, qwen, tmp_path):
-    """Runs a bundled recipe on real tasks. It gives the summary, and each request's size."""
-    qwen.tokenizer.save_pretrained(tmp_path / "qwen")
-
-    def run(recipe, names, backend, *overrides, out="run"):
-        server = Replay(qwen, names, compact_every=50)
-        words = ["run", recipe, f"out={tmp_path / out}", "repeats=1", "concurrency=2"]
-        words += [f"tasks={{source: {shared('tasks/local.jsonl')}, ids: {names}}}"]
-        words += [f"policy={{backend: {backend}, model: m, url: '{serve(server)}'}}"]
-        assert main([*words, f"policy.tokenizer={tmp_path}/qwen", *overrides]) == 0
-        return read_json(tmp_path / out / "summary.json"), server.sizes
-
-    return run
 
 
 def check_both_recipes(replayed, names, backend):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from support import COMPACT, FIX, SUBMIT, bash, play
 
-from autocompact.config import PricesConfig
+from autocompact.config import Config, PricesConfig
 from autocompact.cost import ModelledCache
 from autocompact.episode import Message, ToolCall, Usage
 from autocompact.evaluate.arm import Arm
@@ -29,7 +29,7 @@ def shared_ids(one, other):
 
 
 def summary_of(*episodes):
-    figures = [measure(episode, PRICES) for episode in episodes]
+    figures = [measure(episode, Config(prices=PRICES)) for episode in episodes]
     return summarize(Arm(figures, {"calc": len(figures)}, PRICES, []))
 
 
@@ -44,7 +44,7 @@ async def test_cost_and_dependency_equal_those_of_the_real_requests(tmp_path, qw
         usd += ((len(request.prompt) - hit) * 3 + hit * 0.5 + len(piece.ids) * 15) / 1e6
         dependency += (len(request.prompt) + 2 * len(piece.ids)) * len(piece.ids) / 2
         served.append(request.prompt + piece.ids)
-    found = measure(episode, PRICES)
+    found = measure(episode, Config(prices=PRICES))
     assert (found.dependency, found.peak_tokens) == (dependency, max(map(len, served)))
     # Two different replies begin with some equal ids, which only a cache of ids would hit.
     assert usd <= found.cost_usd <= usd * 1.03
@@ -76,7 +76,7 @@ async def test_behaviour(tmp_path, qwen):
     replies += [READ, bash("ls"), FIX, COMPACT, "I have edited something."]
     replies += [READ, check, bash("rm try.py"), COMPACT, "calc.py is mended.", SUBMIT]
     episode, _ = await play(tmp_path, qwen, replies, context={"keep_turns": 0})
-    found = measure(episode, PRICES)
+    found = measure(episode, Config(prices=PRICES))
     assert [(f.phase, f.keeps_state, f.names_next) for f in found.firings] == [
         ("locating", True, True),
         ("editing", False, False),

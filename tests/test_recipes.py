@@ -10,6 +10,8 @@ from autocompact.runner.folder import locked
 def test_every_recipe_passes_a_dry_run(path, tmp_path, capsys):
     (data := tmp_path / "examples.jsonl").touch()
     blanks = [*PRACTICE, "judge.rules=a:B", f"sft.data={data}"] * ("???" in path.read_text())
+    if ("arms:" in path.read_text() and blanks) or "_verified_" in path.stem:
+        blanks = ["policy={backend: chat, model: m, url: 'http://localhost/v1'}", PRACTICE[2]]
     assert main(["run", path.stem, "--dry-run", *blanks, f"out={tmp_path}/run"]) == 0
     assert "job:" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()

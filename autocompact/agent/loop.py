@@ -1,11 +1,13 @@
 """The agent loop. Each move is chosen from the journal alone, so it can start at any entry."""
 
 import time
+from contextlib import suppress
 
 from autocompact.agent import tools
 from autocompact.agent.review import Reviewer, question
+from autocompact.agent.state import StepState
 from autocompact.agent.window import Window, only_compacts
-from autocompact.compaction import STRATEGIES
+from autocompact.compaction import Summarize, find_strategy
 from autocompact.config import Config
 from autocompact.cost import Meter
 from autocompact.environments.workspace import Workspace
@@ -26,11 +28,16 @@ from autocompact.episode import (
 from autocompact.errors import UserError
 from autocompact.hashing import derive_seed
 from autocompact.journal import Journal
-from autocompact.policies.base import Policy, WindowExceeded
+from autocompact.policies.base import Policy, Reply, WindowExceeded, clip
+from autocompact.policies.helper import Helper
 from autocompact.prompts import Prompts
 
 NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
 NOT_RUN = "Not run, because another call in this reply is invalid."
+
+
+class _OverBudget(Exception):
+    """Ends a strategy's work in the middle."""
 
 
 class Agent:
@@ -38,29 +45,31 @@ class Agent:
         self,
         config: Config,
         prompts: Prompts,
-        policy: Policy,
         journal: Journal,
         statement: str,
+        policy: Policy,
+        compressor: Helper,
         reviewer: Reviewer | None = None,
     ) -> None:
         self._config, self._prompts, self._reviewer = config, prompts, reviewer
-        self._journal, self._episode = journal, journal.episode
+        self._journal, self._episode, self._compressor = journal, journal.episode, compressor
         self._session = policy.session(self._episode)
         self._ruler = self._session.ruler
-        self._strategy = STRATEGIES[config.context.strategy]
-        self._meter = Meter(self._episode, config.prices)
+        self._strategy = find_strategy(config.context.strategy)(config.context)
+        self._meter = Meter(self._episode, config)
         if not self._episode.context:
             self._show(prompts.opening(statement, self._strategy.offers_tool))
-        self._window = Window(config.context, prompts, self._ruler, self._episode.messages[:2])
+        self._window = Window(self._strategy, prompts, self._ruler, self._episode.messages[:2])
 
     async def run(self, workspace: Workspace) -> None:
-        episode, budget = self._episode, self._config.limits.usd
+        episode = self._episode
         while episode.reason is None:
             exchange = episode.pending
-            if exchange is None:
-                await self._ask()
-            elif budget and self._meter.total() > budget:
+            if self._is_over_budget():
                 self._journal.commit(Stop("cost_limit"))
+            elif exchange is None:
+                with suppress(_OverBudget):
+                    await self._ask()
             elif self._reviewer and not exchange.review:
                 await self._review(self._reviewer, exchange)
             elif exchange.call.trigger:
@@ -70,23 +79,40 @@ class Agent:
 
     async def _ask(self) -> None:
         episode, window, settings = self._episode, self._window, self._config.context
-        size = self._ruler.size(episode.context)
         if reason := self._limit_reached():
             self._journal.commit(Stop(reason))
-        elif (shorter := [*self._strategy.rewrite(episode.context, settings)]) != episode.context:
-            self._replace_context(shorter, "rule")
-        elif episode.wants_compaction or (window.forces and size >= window.trigger):
-            await self._ask_for_summary("model" if episode.wants_compaction else "forced")
+        elif episode.wants_compaction:
+            await self._ask_for_summary(Summarize("model"))
+        elif isinstance(move := await self._consult(), list):
+            self._replace_context(move, "rule")
+        elif move or window.is_full(episode.context):
+            await self._ask_for_summary(move or Summarize("forced"))
         else:
-            await self._call(episode.context, min(settings.reply_limit, window.ceiling - size))
+            room = window.ceiling - self._ruler.size(episode.context)
+            await self._call("action", episode.context, min(settings.reply_limit, room))
 
-    async def _ask_for_summary(self, trigger: Trigger) -> None:
+    async def _consult(self) -> list[Message] | Summarize | None:
+        """What the strategy makes of the latest step."""
+        if not self._episode.just_stepped:
+            return None
+        tools = self._window, self._ruler, self._compressor, self._aside
+        state = StepState(self._config, self._journal, *tools)
+        move = await self._strategy.after_step(state)
+        if isinstance(move, Summarize):
+            return move if move.after or not state.is_too_late() else None
+        return None if move is None or [*move] == self._episode.context else state.checked(move)
+
+    async def _ask_for_summary(self, move: Summarize) -> None:
         settings, in_a_row = self._config.context, self._episode.compactions_in_a_row
-        context = self._window.summary_context(self._episode.context)
+        context = self._window.summary_context(self._episode.context, move.after)
         if in_a_row >= settings.compactions_in_a_row or (in_a_row and not context):
             self._journal.commit(Stop("compaction_loop"))
         else:
-            await self._call(context, settings.summary_limit, trigger)
+            await self._call("summary", context, settings.summary_limit, move.trigger)
+
+    def _is_over_budget(self) -> bool:
+        budget = self._config.limits.usd
+        return budget is not None and self._meter.total() > budget
 
     def _limit_reached(self) -> Reason | None:
         episode, limits = self._episode, self._config.limits
@@ -97,27 +123,55 @@ class Agent:
         return "time_limit" if episode.seconds >= limits.seconds else None
 
     async def _call(
-        self, context: list[Message] | None, max_tokens: int, trigger: Trigger | None = None
+        self,
+        purpose: Purpose,
+        context: list[Message] | None,
+        max_tokens: int,
+        trigger: Trigger | None = None,
     ) -> None:
-        episode, journal = self._episode, self._journal
-        if context is None or max_tokens < 1:
-            journal.commit(Stop("window_full"))
-            return
-        if self._config.limits.tokens:
-            max_tokens = min(max_tokens, self._config.limits.tokens - episode.output_tokens)
-        purpose: Purpose = "summary" if trigger else "action"
-        seed = derive_seed(episode.start.seed, len(episode.exchanges))
+        episode = self._episode
+        # A strategy's own calls leave the seeds as they are, so that arms stay paired.
+        seed = derive_seed(episode.start.seed, len(episode.exchanges) - episode.asides)
+        if reason := self._limit_reached():  # A probe may have used up the tokens.
+            self._journal.commit(Stop(reason))
+        elif context and (reply := await self._sample(purpose, context, max_tokens, seed)):
+            self._store(purpose, context, reply, trigger)
+        else:
+            self._journal.commit(Stop("window_full"))
+
+    async def _aside(self, purpose: Purpose, context: list[Message]) -> None:
+        seed = derive_seed(self._episode.start.seed, "aside", len(self._episode.exchanges))
+        if purpose == "probe":
+            reply = await self._sample(purpose, context, self._config.context.probe_tokens, seed)
+        else:
+            reply = await self._compressor.reply(context, seed)
+        if reply:
+            self._store(purpose, context, reply)
+        if self._is_over_budget():
+            raise _OverBudget
+
+    async def _sample(
+        self, purpose: Purpose, context: list[Message], max_tokens: int, seed: int
+    ) -> Reply | None:
+        """None if there is no room for it."""
+        if most := self._config.limits.tokens:
+            max_tokens = min(max_tokens, most - self._episode.output_tokens)
+        if max_tokens < 1:
+            return None
         try:
-            reply = await self._session.reply(context, purpose, max_tokens, seed)
+            return await self._session.reply(context, purpose, max_tokens, seed)
         except WindowExceeded as error:
             if self._ruler.size(context) + max_tokens < self._config.context.window * 0.8:
                 raise UserError(f"context.window is larger than the server's: {error}") from None
-            journal.commit(Stop("window_full"))
-            return
+            return None
+
+    def _store(
+        self, purpose: Purpose, context: list[Message], reply: Reply, trigger: Trigger | None = None
+    ) -> None:
         call = Call(
             purpose=purpose,
-            context=journal.refer(context),
-            reply=journal.store(reply.message),
+            context=self._journal.refer(context),
+            reply=self._journal.store(reply.message),
             finish=reply.finish,
             usage=reply.usage,
             seconds=reply.seconds,
@@ -125,7 +179,7 @@ class Agent:
             extends=reply.extends,
             prompt_ids=reply.prompt_ids,
         )
-        journal.commit(call)
+        self._journal.commit(call)
 
     async def _review(self, reviewer: Reviewer, exchange: Exchange) -> None:
         asked = question(self._episode, exchange, self._config.judge.continuation_turns)
@@ -186,7 +240,7 @@ class Agent:
         return self._prompts.compacting if call.name == "compact" else "Submitted."
 
     def _result(self, call: ToolCall, text: str) -> Message:
-        content = self._window.clip(text, self._config.context.observation_limit)
+        content = clip(self._ruler, text, self._config.context.observation_limit)
         return Message("tool", "tool", content, call_id=call.id)
 
     def _show_turn(self, reply: Message, results: list[Message]) -> None:

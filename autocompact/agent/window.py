@@ -4,24 +4,21 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from autocompact.compaction import STRATEGIES
-from autocompact.config import ContextConfig
+from autocompact.compaction import Strategy
 from autocompact.episode import Message, split_turns
 from autocompact.errors import UserError
 from autocompact.formats.calls import after_thinking
-from autocompact.policies.base import Ruler
+from autocompact.policies.base import Ruler, clip
 from autocompact.prompts import SUMMARY_HEADING, Prompts
-
-_MOST_CHARACTERS_PER_TOKEN = 16  # Spares tokenizing all of a huge output.
 
 
 class Window:
     def __init__(
-        self, config: ContextConfig, prompts: Prompts, ruler: Ruler, opening: list[Message]
+        self, strategy: Strategy, prompts: Prompts, ruler: Ruler, opening: list[Message]
     ) -> None:
-        self._config, self._prompts, self._ruler = config, prompts, ruler
+        self._strategy, self._prompts, self._ruler = strategy, prompts, ruler
         self._opening = opening
-        self._strategy = STRATEGIES[config.strategy]
+        self._config = config = strategy.config
         self.forces = self._strategy.always_forces or config.force_at is not None
         # An action's input plus output stays below the ceiling, so a summary always has room.
         self.ceiling, request = config.window, 0
@@ -30,7 +27,9 @@ class Window:
             self.ceiling -= request + config.summary_limit
         # Forced compaction fires while a useful reply would still fit, and so would its request.
         self._threshold = (config.force_at or config.window) - request
-        self.trigger = min(self._threshold, self.ceiling - config.reply_limit // 4)
+        self.trigger = min(
+            self._threshold, strategy.backstop, self.ceiling - config.reply_limit // 4
+        )
 
     @property
     def limit(self) -> int:
@@ -46,18 +45,12 @@ class Window:
                 f"its prompt takes {size} tokens, and must stay under {max(self.trigger, 0)}"
             )
 
-    def clip(self, text: str, tokens: int) -> str:
-        """The text's beginning and end, within so many tokens, a notice of the cut included."""
-        keep = min(len(text), tokens * _MOST_CHARACTERS_PER_TOKEN)
-        while True:
-            clipped = text
-            if keep < len(text):
-                head, tail = text[: keep - keep // 2], text[len(text) - keep // 2 :]
-                clipped = f"{head}\n[output cut]\n{tail}"
-            size = self._ruler.count(clipped)
-            if size <= tokens or not keep:
-                return clipped
-            keep = min(keep - 1, keep * tokens // size)
+    def is_full(self, context: Sequence[Message]) -> bool:
+        """A summary is forced."""
+        return self.forces and self._ruler.size(context) >= self.trigger
+
+    def fits(self, context: Sequence[Message], max_tokens: int) -> bool:
+        return self._ruler.size(context) <= self._room(max_tokens)
 
     def with_usage(self, context: list[Message]) -> list[Message]:
         """Ends a new last message with how full the context is, if that is switched on."""
@@ -66,11 +59,14 @@ class Window:
         note = f"\n[context: {self._ruler.size(context)} of {self.limit} tokens]"
         return [*context[:-1], structs.replace(context[-1], content=context[-1].content + note)]
 
-    def summary_context(self, context: list[Message]) -> list[Message] | None:
+    def summary_context(
+        self, context: list[Message], probe: Sequence[Message] = ()
+    ) -> list[Message] | None:
         """The live context, then the request for a summary. None if nothing can fit."""
         request = Message("user", "harness", self._prompts.summary_request)
-        room = self._config.window - self._config.summary_limit
-        room = min(room, self._config.force_at or room)
+        if probe and self.fits([*context, *probe, request], self._config.summary_limit):
+            return [*context, *probe, request]
+        room = self._room(self._config.summary_limit)
         turns = split_turns(context)[1]
         latest = turns[-1] if turns else []
         earlier = context[: len(context) - len(latest)]
@@ -97,10 +93,10 @@ class Window:
         content = self._prompts.carried_summary.replace("{summary}", text)
         summary = Message("user", "compressor", content)
         # The new summary takes the place of older ones, and of the turn that asked for it.
-        turns = split_turns([m for m in context if m.author != "compressor"])[1]
+        turns = split_turns([m for m in context if (m.role, m.author) != ("user", "compressor")])[1]
         turns = [turn for turn in turns if not only_compacts(turn[0])]
         unseen = bool(turns) and not set(turns[-1]) <= set(seen)  # Then nothing else holds it.
-        for kept in range(min(len(turns), max(self._config.keep_turns, unseen)), -1, -1):
+        for kept in range(min(len(turns), max(self._strategy.keep_turns, unseen)), -1, -1):
             rebuilt = self._strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
             if rebuilt[-1] is summary:
                 rebuilt = self.with_usage(rebuilt)
@@ -108,8 +104,14 @@ class Window:
                 break
         return rebuilt
 
+    def _room(self, max_tokens: int) -> int:
+        """For the input of a request."""
+        return min(self._config.window - max_tokens, self._config.force_at or self._config.window)
+
     def _cut(self, message: Message, tokens: int) -> Message:
-        content = self.clip(message.content, tokens) if message.role == "tool" else message.content
+        if message.role != "tool":
+            return message
+        content = clip(self._ruler, message.content, tokens)
         return message if content == message.content else structs.replace(message, content=content)
 
     def _request_tokens(self) -> int:

@@ -1,8 +1,6 @@
 """Loads the judge that a recipe names, and holds its verdicts to the protocol."""
 
 import os
-import pkgutil
-import runpy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, cast
@@ -14,6 +12,7 @@ from autocompact.collect.terminal_judge import TerminalJudge
 from autocompact.config import Config
 from autocompact.episode import Message, ReviewPoint
 from autocompact.errors import InfrastructureError, UserError
+from autocompact.plugins import load_class
 from autocompact.policies.load import load_ruler
 
 
@@ -73,12 +72,7 @@ def load_judge(config: Config) -> Judge:
 
 
 def _load_class(place: str) -> type[RuleClass]:
-    source, _, name = place.rpartition(":")
-    try:
-        in_file = source.endswith(".py")
-        found = runpy.run_path(source)[name] if in_file else pkgutil.resolve_name(place)
-    except (OSError, ImportError, KeyError, AttributeError, ValueError) as error:
-        raise UserError(f"judge.rules: cannot load {place} ({error!r})") from error
+    found = load_class(place, "judge.rules")
     if not hasattr(found, "review"):
         raise UserError(f"judge.rules: {place} is not a class with a `review` method")
     return cast(type[RuleClass], found)

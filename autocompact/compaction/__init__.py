@@ -1,13 +1,43 @@
 """The compaction strategies, by their names in `context.strategy`."""
 
-from autocompact.compaction.base import Strategy
-from autocompact.compaction.keep_last import KeepLast
-from autocompact.compaction.summary_ignored import SummaryIgnored
+from functools import cache
 
-STRATEGIES = {
-    "none": Strategy(),
-    "threshold": Strategy(always_forces=True),
-    "keep_last": KeepLast(),
-    "learned": Strategy(offers_tool=True),
-    "summary_ignored": SummaryIgnored(offers_tool=True),
+from autocompact.compaction.base import State, Strategy, Summarize
+from autocompact.compaction.guideline import Guideline
+from autocompact.compaction.keep_last import KeepLast
+from autocompact.compaction.llmlingua import LlmLingua
+from autocompact.compaction.mask_observations import MaskObservations
+from autocompact.compaction.retrieval import Retrieval
+from autocompact.compaction.rubric import Rubric
+from autocompact.compaction.summaries import Interval, Learned, SummaryIgnored, Threshold
+from autocompact.errors import UserError
+from autocompact.plugins import load_class
+
+__all__ = ["STRATEGIES", "State", "Strategy", "Summarize", "find_strategy"]
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "none": Strategy,
+    "threshold": Threshold,
+    "interval": Interval,
+    "keep_last": KeepLast,
+    "mask_observations": MaskObservations,
+    "retrieval": Retrieval,
+    "llmlingua": LlmLingua,
+    "rubric": Rubric,
+    "guideline": Guideline,
+    "learned": Learned,
+    "summary_ignored": SummaryIgnored,
 }
+
+
+@cache
+def find_strategy(name: str) -> type[Strategy]:
+    if name in STRATEGIES:
+        return STRATEGIES[name]
+    if ":" not in name:
+        choices = ", ".join(STRATEGIES)
+        raise UserError(f"context.strategy cannot be {name!r}: use {choices}, or FILE.py:Class")
+    found = load_class(name, "context.strategy")
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise UserError(f"context.strategy: {name} is no subclass of autocompact's Strategy")
+    return found

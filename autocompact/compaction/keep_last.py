@@ -1,13 +1,9 @@
-"""The control that needs no model: only the newest turns stay."""
+"""First in, first out: only the newest turns stay."""
 
-from collections.abc import Sequence
-
-from autocompact.compaction.base import Strategy
-from autocompact.config import ContextConfig
-from autocompact.episode import Message, split_turns
+from autocompact.compaction.base import State, Strategy, joined
+from autocompact.episode import Message
 
 
 class KeepLast(Strategy):
-    def rewrite(self, context: Sequence[Message], config: ContextConfig) -> Sequence[Message]:
-        opening, turns = split_turns(context)
-        return [*opening, *(message for turn in turns[-config.keep_turns :] for message in turn)]
+    async def after_step(self, state: State) -> list[Message]:
+        return joined(state.opening, state.turns[-max(1, self.keep_turns) :])

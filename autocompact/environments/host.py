@@ -29,6 +29,7 @@ class HostParts:
     venv: Path
     tree: Path | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    mounts: tuple[Path, ...] = ()
 
     def environment(self, root: str) -> Environment:
         variables = {"PATH": f"{self.venv}/bin:/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp"}
@@ -37,7 +38,7 @@ class HostParts:
 
     def _read_only(self) -> tuple[Path, ...]:
         system = [path for path in _SYSTEM if not path.is_symlink()]
-        others = [self.python.parent, self.python.parent.parent / "lib", self.venv]
+        others = [self.python.parent, self.python.parent.parent / "lib", self.venv, *self.mounts]
         others = [path for path in others if not any(map(path.is_relative_to, _SYSTEM))]
         return tuple(filter(Path.exists, (*system, *map(Path, _SETTINGS), *others)))
 
@@ -65,7 +66,8 @@ def host_parts(repository: SourceRelease | Checkout | InlineFiles) -> HostParts:
         python = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info)).resolve()
         key = (str(python), WITNESS_HOOK)
         venv = built("venvs", key, lambda to: _venv(python, to, "--without-pip"))
-        return HostParts(digest(python.name), python, venv)
+        mounts = tuple(map(Path, filter(None, (repository.corpus, repository.libraries))))
+        return HostParts(digest(python.name), python, venv, mounts=mounts)
     python = _find_python(repository.python)
     content = digest(python.name, repository)
     if isinstance(repository, Checkout):

@@ -1,6 +1,7 @@
 """The one way from a task to its sandbox, on whichever back end."""
 
 import asyncio
+import shlex
 import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable
@@ -18,7 +19,7 @@ from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import REPOSITORY, Environment, Opener
 from autocompact.sandbox.bubblewrap import open_bubblewrap
 from autocompact.sandbox.docker import open_docker
-from autocompact.tasks.task import Checkout, Image, InlineFiles, Repository, Task, image_of
+from autocompact.tasks.task import CORPUS, Checkout, Image, InlineFiles, Repository, Task, image_of
 
 _OPENERS: dict[str, Opener] = {
     "docker": open_docker,
@@ -104,7 +105,7 @@ class Sandboxes:
             if isinstance(task.repository, InlineFiles):
                 listed = task.repository.files.items()
                 files = {f"{REPOSITORY}/{path}": text.encode() for path, text in listed}
-                await workspace.write(files, then=RECORD_BASE)
+                await workspace.write(files, then=_link(task.repository.corpus) + RECORD_BASE)
             if patch:
                 (await workspace.apply(patch)).expect("restoring the patch")
             yield workspace
@@ -120,7 +121,13 @@ class Sandboxes:
 
 
 def _key(repository: Repository) -> str:
-    return "inline" if isinstance(repository, InlineFiles) else digest(repository)
+    if isinstance(repository, InlineFiles):
+        return f"inline {repository.corpus} {repository.libraries}"
+    return digest(repository)
+
+
+def _link(corpus: str | None) -> str:
+    return f"ln -s {shlex.quote(corpus)} {CORPUS} || exit\n" if corpus else ""
 
 
 def _make(store: Store, repository: Repository) -> Environment:

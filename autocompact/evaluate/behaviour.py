@@ -68,7 +68,7 @@ def _commands(exchange: Exchange) -> list[str]:
 def firings(episode: Episode, course: Sequence[Moment]) -> Iterator[Firing]:
     for rewrite in episode.rewrites:
         done, moment = rewrite.compaction, course[rewrite.calls]
-        text = rewrite.summary.content if rewrite.summary else None
+        text = _summary(rewrite)
         yield Firing(
             done.trigger,
             done.tokens_before,
@@ -78,6 +78,14 @@ def firings(episode: Episode, course: Sequence[Moment]) -> Iterator[Firing]:
             None if text is None else _keeps_state(text, moment.edited),
             None if text is None else bool(_NEXT_ACTION.search(text)),
         )
+
+
+def _summary(rewrite: Rewrite) -> str | None:
+    """The policy's, or else what a compressor made of the history."""
+    if rewrite.summary:
+        return rewrite.summary.content
+    notes = (m for m in rewrite.after if (m.role, m.author) == ("user", "compressor"))
+    return next((note.content for note in notes if note not in rewrite.before), None)
 
 
 def _keeps_state(summary: str, edited: Sequence[str]) -> bool:

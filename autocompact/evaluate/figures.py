@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autocompact.config import PricesConfig
+from autocompact.config import Config
 from autocompact.cost import Meter
-from autocompact.episode import Episode, Outcome, Usage
+from autocompact.episode import Episode, Outcome, ProbeVerdict, Usage
 from autocompact.evaluate.behaviour import Firing, firings, moments, repeated_work
 from autocompact.evaluate.budgets import stops
 
@@ -36,13 +36,16 @@ class Figures:
     billed_usd: float | None
     budgets: dict[float, AtBudget]
     firings: list[Firing]
+    verdicts: list[ProbeVerdict]
+    scores: dict[str, float]
     repeated_commands: int
     later_commands: int  # All those after the first compaction.
 
 
-def measure(episode: Episode, prices: PricesConfig, budgets: Sequence[float] = ()) -> Figures:
-    meter, course = Meter(episode, prices), moments(episode.exchanges)
+def measure(episode: Episode, config: Config, budgets: Sequence[float] = ()) -> Figures:
+    meter, course = Meter(episode, config), moments(episode.exchanges)
     usages = meter.usages
+    own = [e.call.usage for e in episode.exchanges if e.call.purpose != "compress"]  # The policy's.
     reported = [e.call.usage.cached for e in episode.exchanges if e.call.usage.cached is not None]
     at_budget = {}
     for budget, stop in zip(budgets, stops(episode, meter.spent, budgets), strict=True):
@@ -59,8 +62,8 @@ def measure(episode: Episode, prices: PricesConfig, budgets: Sequence[float] = (
         steps=episode.steps,
         seconds=episode.seconds,
         corrections=sum(exchange.reply.author == "judge" for exchange in episode.exchanges),
-        peak_tokens=max((usage.input + usage.output for usage in usages), default=0),
-        dependency=sum((usage.input + 2 * usage.output) * usage.output / 2 for usage in usages),
+        peak_tokens=max((usage.input + usage.output for usage in own), default=0),
+        dependency=sum((usage.input + 2 * usage.output) * usage.output / 2 for usage in own),
         usage=Usage(
             sum(usage.input for usage in usages),
             sum(usage.output for usage in usages),
@@ -71,6 +74,8 @@ def measure(episode: Episode, prices: PricesConfig, budgets: Sequence[float] = (
         billed_usd=meter.billed(),
         budgets=at_budget,
         firings=list(firings(episode, course)),
+        verdicts=[exchange.verdict for exchange in episode.exchanges if exchange.verdict],
+        scores=episode.grade.scores if episode.grade else {},
         repeated_commands=repeated,
         later_commands=later,
     )

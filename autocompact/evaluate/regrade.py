@@ -70,6 +70,6 @@ def _ungraded(
         for repeat in range(config.repeats if budgets else 0):
             path = journal_path(Path(config.out), episode_id(arm, task.id, repeat))
             if (episode := read_episode(path)) and episode.grade:
-                found = stops(episode, Meter(episode, settings.prices).spent, budgets)
+                found = stops(episode, Meter(episode, settings).spent, budgets)
                 for patch, calls in {s.patch: s.calls for s in found if not s.verdict}.items():
                     yield Journal(path, episode.start, episode), calls, patch

@@ -1,12 +1,13 @@
 """An arm's figures, as summary.json gives them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, pstdev
 from typing import Any, get_args
 
 import msgspec
 
+from autocompact.episode import ProbeVerdict
 from autocompact.evaluate.arm import Arm
 from autocompact.evaluate.behaviour import Firing, Phase
 from autocompact.evaluate.figures import Figures
@@ -15,6 +16,7 @@ from autocompact.evaluate.intervals import rate_interval
 READINGS = ("submitted", "work_tree")
 _MEANS = ("cost_usd", "steps", "seconds", "peak_tokens", "dependency", "corrections")
 _FEWEST_TO_FLAG = 5
+_FEWEST_PROBES, _NEARLY_ALWAYS = 10, 0.9
 _ONE_LENGTH = 0.1  # The deviation of the firings' lengths, over their mean.
 
 
@@ -28,6 +30,7 @@ def summarize(arm: Arm) -> dict[str, Any]:
         "tasks": len(arm.planned),
         **rate("solved", arm, arm.solved()),
         "solved_strict": _overall(arm, arm.shares(lambda e: e.outcome == "resolved")),
+        **_scores(arm),
         "gold_fails": arm.gold_fails,
         **_rescored(arm),
         "compacted": mean(bool(episode.firings) for episode in graded),
@@ -59,6 +62,14 @@ def _overall(arm: Arm, shares: Mapping[str, float]) -> float:
 
 def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
+
+
+def _scores(arm: Arm) -> dict[str, float]:
+    """Of answers to questions. As in the solve rate, an error scores nothing."""
+    totals: dict[str, float] = defaultdict(float)
+    for name, score in (pair for episode in arm.episodes for pair in episode.scores.items()):
+        totals[name] += score
+    return {name: total / sum(arm.planned.values()) for name, total in totals.items()}
 
 
 def _rescored(arm: Arm) -> dict[str, Any]:
@@ -102,7 +113,7 @@ def _behaviour(graded: Sequence[Figures]) -> dict[str, Any]:
     ratios = [firing.tokens_before / max(1, firing.tokens_after) for firing in firings]
     repeated = sum(episode.repeated_commands for episode in graded)
     return {
-        "proactive": mean(any(f.trigger == "model" for f in e.firings) for e in graded),
+        "proactive": mean(any(f.trigger in ("model", "rubric") for f in e.firings) for e in graded),
         "forced": mean(any(f.trigger == "forced" for f in e.firings) for e in graded),
         "firings": len(firings),
         "triggers": dict(Counter(firing.trigger for firing in firings)),
@@ -115,6 +126,18 @@ def _behaviour(graded: Sequence[Figures]) -> dict[str, Any]:
         "names_next": mean(firing.names_next for firing in firings),
         "near_limit": mean(firing.near_limit for firing in firings),
         "tracks_threshold": _tracks_threshold([f for f in firings if f.trigger != "rule"]),
+        **_probes(Counter(verdict for episode in graded for verdict in episode.verdicts)),
+    }
+
+
+def _probes(verdicts: Counter[ProbeVerdict]) -> dict[str, Any]:
+    if not (total := verdicts.total()):
+        return {}
+    share = verdicts["compress"] / total
+    return {
+        "probes": total,
+        "verdicts": {verdict: verdicts[verdict] / total for verdict in get_args(ProbeVerdict)},
+        "one_sided": total >= _FEWEST_PROBES and max(share, 1 - share) >= _NEARLY_ALWAYS,
     }
 
 

@@ -16,6 +16,7 @@ from autocompact.environments.workspace import BASE, DIFF, PATCH_BYTES, SECONDS,
 from autocompact.episode import FORMAT_VERSION, Grade
 from autocompact.errors import BrokenTask
 from autocompact.files import write_atomically
+from autocompact.grading.answers import grade_answers
 from autocompact.grading.protected import protected_changes
 from autocompact.grading.verdict import Verdict, judge_run
 from autocompact.grading.witness import RECORD
@@ -74,6 +75,8 @@ class Grader:
             return msgspec.json.decode(path.read_bytes(), type=Grade)
 
     async def _grade(self, task: Task, patch: bytes, loose: bool = True) -> Grade:
+        if task.answers:
+            return await grade_answers(task, task.answers, patch, self._sandboxes)
         async with self._sandboxes.open(task) as workspace:
             restated = await workspace.git(_RESTATE, patch, PATCH_BYTES) if patch.strip() else None
             if not (refused := bool(restated and (restated.exit_code or restated.cut))):

@@ -6,16 +6,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from autocompact.config import Config, ContextConfig, JudgeConfig, PolicyConfig
+from autocompact.compaction import find_strategy
+from autocompact.config import Config, ContextConfig, HelperConfig, JudgeConfig, PolicyConfig
 from autocompact.data.examples import find_examples
 from autocompact.errors import UserError
 from autocompact.evaluate.difficulty import check_other_run
 from autocompact.files import find, find_model
+from autocompact.optimize.optimizer import load_instructions
 from autocompact.prompts import load_prompts, load_protocol
 from autocompact.recipe import Job
 from autocompact.tasks.sources import find_source
 
-_EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
+_NESTED_EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
 
 
 def check_recipe(jobs: Sequence[Job], dry_run: bool = False) -> None:
@@ -24,7 +26,7 @@ def check_recipe(jobs: Sequence[Job], dry_run: bool = False) -> None:
         for config in job.arms.values():
             absent = {Path(config.policy.model)} if dry_run and is_elsewhere(config) else set()
             _check_job(config, coming | absent)
-        coming |= {Path(job.config.out), Path(job.config.out, "model")}
+        coming |= {Path(job.config.out, name) for name in ("", "model", "ut.yaml", "utco.yaml")}
 
 
 def is_elsewhere(config: Config) -> bool:
@@ -34,8 +36,9 @@ def is_elsewhere(config: Config) -> bool:
 
 
 def check_installed(jobs: Sequence[Job]) -> None:
-    for config in (config for job in jobs for config in job.arms.values()):
-        require(_needs(config))
+    configs = [config for job in jobs for config in job.arms.values()]
+    require({module: extra for config in configs for module, extra in _needs(config).items()})
+    for config in configs:
         if _serves(config) and config.runtime == "local" and not shutil.which("vllm"):
             raise UserError(
                 "with no policy.url the job starts vLLM, and `vllm` is not on PATH: give "
@@ -45,7 +48,9 @@ def check_installed(jobs: Sequence[Job]) -> None:
 
 def require(needs: dict[str, str]) -> None:
     if missing := [module for module in needs if not find_spec(module)]:
-        extra = max(needs.values(), key=_EXTRAS.index)
+        extras = {needs[module] for module in missing}
+        nested = [name for name in _NESTED_EXTRAS if name in extras]
+        extra = ",".join(sorted(extras - {*nested[:-1]}))
         raise UserError(
             f"this job needs {missing[0]}: install autocompact with its `{extra}` extra "
             f'(in a clone: pip install ".[{extra}]")'
@@ -55,7 +60,9 @@ def require(needs: dict[str, str]) -> None:
 def _needs(config: Config) -> dict[str, str]:
     """The modules that the job imports, each with the extra that brings it."""
     trains, on_ray, needs = config.job in ("sft", "grpo", "pretrain"), config.runtime == "ray", {}
-    if trains or config.policy.backend == "local":
+    if trains or "local" in (
+        policy.backend for policy in (config.policy, *_helpers(config).values())
+    ):
         needs["torch"] = "train"
     if trains and config.learner.lora_rank:
         needs["peft"] = "train"
@@ -65,12 +72,21 @@ def _needs(config: Config) -> dict[str, str]:
         needs |= dict.fromkeys(["ray", "verl", "deepspeed"] if trains else ["ray"], "ray")
     if on_ray and config.cluster.device == "cuda" and (config.job == "grpo" or _serves(config)):
         needs["vllm"] = "gpu"
-    return needs
+    return needs | find_strategy(config.context.strategy).needs
+
+
+def _helpers(config: Config) -> dict[str, HelperConfig]:
+    """Those that the job uses, and that have a model of their own."""
+    used = {"compressor": config.compressor} if config.context.may_compress else {}
+    used |= {"optimizer": config.optimizer} if config.job == "optimize" else {}
+    return {name: helper for name, helper in used.items() if helper.model or helper.url}
 
 
 def _serves(config: Config) -> bool:
     policy = config.policy
-    return config.job in ("collect", "evaluate") and policy.backend == "vllm" and policy.in_job
+    return (
+        config.job not in ("sft", "grpo", "pretrain") and policy.backend == "vllm" and policy.in_job
+    )
 
 
 def _check_job(config: Config, coming: Collection[Path]) -> None:
@@ -89,6 +105,7 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
             find_examples(config.sft.data)
         return
     _check_context(config.context)
+    _check_strategy(config, coming)
     if config.limits.usd and not config.prices.are_set:
         raise UserError("limits.usd needs prices: set prices.preset, or prices.input and output")
     if config.job == "evaluate" and config.evaluation.difficulty_from:
@@ -104,8 +121,31 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         raise UserError("cluster.tensor_parallel must divide cluster.sampler_gpus")
 
 
-def _check_policy(policy: PolicyConfig, trained: bool, coming: Collection[Path]) -> None:
-    _required(policy.model, "policy.model")
+def _check_strategy(config: Config, coming: Collection[Path]) -> None:
+    context = config.context
+    strategy = find_strategy(context.strategy)(context)
+    if Path(context.guideline) not in coming:
+        strategy.inputs()
+    if config.job == "optimize":
+        load_instructions(config)
+        if context.strategy != "guideline":
+            raise UserError("an optimization needs context.strategy=guideline")
+    elif config.job != "evaluate" and context.strategy in ("rubric", "guideline"):
+        raise UserError(f"context.strategy={context.strategy} is for evaluation only")
+    if context.tail_guard and not config.prices.cached_rate:
+        raise UserError("context.tail_guard needs prices, with a cached price above 0")
+    for name, helper in _helpers(config).items():
+        _check_policy(helper, False, coming, name)
+        if helper.backend == "vllm" and not helper.url:
+            raise UserError(f"the job serves only the policy: give {name}.url")
+        if helper.reply_limit * 2 > helper.window:
+            raise UserError(f"{name}.reply_tokens may take at most half of {name}.window")
+
+
+def _check_policy(
+    policy: PolicyConfig, trained: bool, coming: Collection[Path], key: str = "policy"
+) -> None:
+    _required(policy.model, f"{key}.model")
     if policy.template:
         find(policy.template, "configs/templates", ".jinja")
     loaded = [policy.model] if trained or policy.backend == "local" else []
@@ -121,11 +161,11 @@ def _check_policy(policy: PolicyConfig, trained: bool, coming: Collection[Path])
             f"`autocompact export {folder} FOLDER`"
         )
     if policy.url:
-        _check_url(policy.url, "policy")
+        _check_url(policy.url, key)
         if trained or policy.backend == "local":
-            raise UserError("policy.url is set, but only policy.backend=chat or vllm would use it")
+            raise UserError(f"{key}.url is set, but only {key}.backend=chat or vllm would use it")
     elif policy.backend == "chat" and not trained:
-        raise UserError("policy.backend=chat needs policy.url")
+        raise UserError(f"{key}.backend=chat needs {key}.url")
 
 
 def _check_url(address: str, section: str) -> None:

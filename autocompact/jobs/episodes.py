@@ -13,6 +13,7 @@ from tqdm import tqdm
 from autocompact.agent.review import Question, Reviewer, Verdict
 from autocompact.collect.judge import load_judge
 from autocompact.config import Config
+from autocompact.data.pairs import write_pairs
 from autocompact.episode import Episode
 from autocompact.errors import UserError
 from autocompact.evaluate.harness import rescore
@@ -24,7 +25,7 @@ from autocompact.journal import read_episode
 from autocompact.policies.load import load_policy
 from autocompact.recipe import Job
 from autocompact.runner.admit import admit
-from autocompact.runner.folder import journal_path, record_manifest
+from autocompact.runner.folder import journal_path, read_episodes, record_manifest
 from autocompact.runner.identity import identity
 from autocompact.runner.runner import Attempt, Runner, for_each
 from autocompact.tasks.task import Task
@@ -52,6 +53,8 @@ def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
             log.info("%d examples in %s", export(job.config).examples, run / "data")
     if job.config.job == "evaluate":
         write_predictions(run, list(job.arms))
+        if job.config.evaluation.pairs:
+            log.info("%d pairs in %s", write_pairs(run, read_episodes(run)), run / "data")
         grade_the_rest(job.config, tasks)
         if job.config.evaluation.official:
             rescore(job.config, tasks)
@@ -132,7 +135,8 @@ def _start(
     if config.runtime == "local":
         policy = load_policy(config)
         closing.push_async_callback(policy.close)
-        return Runner(config, policy, reviewer).run, config.concurrency
+        closing.push_async_callback((runner := Runner(config, policy, reviewer)).close)
+        return runner.run, config.concurrency
 
     from autocompact.runner.nodes import sandbox_nodes
     from autocompact.runner.replicas import Replicas

@@ -14,7 +14,9 @@ from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import Stopped
 from autocompact.evaluate.harness import check_harness
 from autocompact.files import write_json
+from autocompact.jobs.checks import require
 from autocompact.jobs.episodes import run_episodes
+from autocompact.jobs.optimize import run_optimize
 from autocompact.recipe import Job
 from autocompact.report.exports import log_to_wandb
 from autocompact.report.html import Report
@@ -52,6 +54,8 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
     ]
     _keep_apart([(job.config, tasks) for job, tasks in zip(jobs, task_sets, strict=True)])
     for job, tasks in zip(jobs, task_sets, strict=True):
+        if any(task.answers and task.answers.maths for task in tasks):
+            require({"math_verify": "maths"})
         if tasks and job.config.runtime == "local":  # On Ray, each node checks its own.
             Sandboxes(job.config).check(tasks)
         if job.config.job == "collect":
@@ -69,11 +73,16 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
 
 
 def _keep_apart(jobs: Sequence[tuple[Config, list[Task]]]) -> None:
-    evaluated = [(config.tasks.source, tasks) for config, tasks in jobs if config.job == "evaluate"]
+    evaluated = [(config.tasks.source, tasks) for config, tasks in jobs if not _learns(config)]
     for config, tasks in jobs:
-        if config.job in ("collect", "grpo") and not config.tasks.allow_overlap:
+        if tasks and _learns(config) and not config.tasks.allow_overlap:
             for name, held_out in (*evaluated, *held_out_sets(config.tasks)):
                 refuse_overlap(tasks, held_out, name)
+
+
+def _learns(config: Config) -> bool:
+    """From its tasks."""
+    return config.job != "evaluate" or config.evaluation.pairs
 
 
 def _run(job: Job, tasks: list[Task]) -> None:
@@ -83,6 +92,9 @@ def _run(job: Job, tasks: list[Task]) -> None:
         check_shared(job.config)
     if job.config.job in ("collect", "evaluate"):
         run_episodes(job, tasks)
+        return
+    if job.config.job == "optimize":
+        run_optimize(job.config, tasks)
         return
 
     from autocompact.jobs import training

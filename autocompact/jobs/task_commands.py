@@ -78,6 +78,7 @@ def run_grade(config: Config, predictions: str) -> None:
                 "official": "resolved" if found.official else "unresolved",
                 "failed": found.failed,
                 "ignored": found.ignored,
+                **found.scores,
             }
             if not found.resolved and not found.failed:
                 result["cause"] = found.output[-300:]

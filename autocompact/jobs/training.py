@@ -39,7 +39,7 @@ def run_sft(config: Config) -> None:
             with _learner(config) as learner:
                 checkpoints = Checkpoints(run, learner, config.learner, track)
                 sft.train_sft(config, data, learner, checkpoints)
-                export_model(run, learner, chat.tokenizer, steps)
+                export_model(config, learner, chat.tokenizer, steps)
         if check:
             (run / "check").mkdir(exist_ok=True)
             run_episodes(*check)
@@ -70,7 +70,7 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
         try:
             checkpoints = Checkpoints(run, runtime.learner, config.learner, track)
             await grpo.Grpo(config, tasks, runtime, checkpoints).train()
-            export_model(run, runtime.learner, load_format(config.policy).tokenizer, steps)
+            export_model(config, runtime.learner, load_format(config.policy).tokenizer, steps)
         finally:
             await runtime.close()
 
@@ -91,7 +91,7 @@ def run_pretrain(config: Config) -> None:
     _record(config)
     if not is_exported(Path(config.out), config.pretrain.steps):
         learner, chat = pretrain(config)
-        export_model(Path(config.out), learner, chat.tokenizer, config.pretrain.steps)
+        export_model(config, learner, chat.tokenizer, config.pretrain.steps)
 
 
 def _record(config: Config, tasks: Sequence[Task] = ()) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol
 from autocompact.episode import Episode, Finish, Message, Purpose, Usage
 
 CUT_OFF = "Your reply was cut off at the token limit, so nothing ran. Write a shorter one."
+_MOST_CHARACTERS_PER_TOKEN = 16  # Spares tokenizing all of a huge output.
 
 
 class WindowExceeded(Exception):
@@ -30,6 +31,20 @@ class Ruler(Protocol):
         """The input tokens of a request with this context."""
 
     def count(self, text: str) -> int: ...
+
+
+def clip(ruler: Ruler, text: str, tokens: int) -> str:
+    """The text's beginning and end, within so many tokens, a notice of the cut included."""
+    keep = min(len(text), max(0, tokens) * _MOST_CHARACTERS_PER_TOKEN)
+    while True:
+        clipped = text
+        if keep < len(text):
+            head, tail = text[: keep - keep // 2], text[len(text) - keep // 2 :]
+            clipped = f"{head}\n[output cut]\n{tail}"
+        size = ruler.count(clipped)
+        if size <= tokens or not keep:
+            return clipped
+        keep = min(keep - 1, keep * tokens // size)
 
 
 class Session(Protocol):

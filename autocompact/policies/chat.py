@@ -64,11 +64,11 @@ class ChatSession:
     ) -> Reply:
         body = self._policy.sampling | {
             "messages": [message.as_chat(json.dumps) for message in context],
-            "tools": self._episode.start.tools,
-            "tool_choice": "none" if purpose == "summary" else "auto",
             "max_completion_tokens": max_tokens,
             "seed": seed % 2**31,
         }
+        if tools := self._episode.start.tools:
+            body |= {"tools": tools, "tool_choice": "auto" if purpose == "action" else "none"}
         choice, usage, seconds = await self._policy.endpoint.complete(
             "/chat/completions", body, _Choice
         )

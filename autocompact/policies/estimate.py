@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 from autocompact.episode import Episode, Message
 
@@ -19,7 +20,8 @@ class Estimator:
     def size(self, context: Sequence[Message]) -> int:
         """The endpoint's own count for the part that it has seen, and an estimate for the rest."""
         exchanges = self._episode.exchanges
-        for exchange in exchanges[-1:] + exchanges[:1]:
+        own = (e for e in reversed(exchanges) if e.call.purpose != "compress")
+        for exchange in (*islice(own, 2), *exchanges[:1]):  # The latest may be a dropped probe.
             seen = self._episode.resolve(exchange.call.context)
             if list(context[: len(seen)]) == seen:
                 return exchange.call.usage.input + sum(map(self.message_size, context[len(seen) :]))

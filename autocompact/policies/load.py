@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from autocompact.config import Config, PolicyConfig
+from msgspec.structs import replace
+
+from autocompact.config import Config, ContextConfig, HelperConfig, PolicyConfig
 from autocompact.episode import FORMAT_VERSION, Episode, Start, ToolSchema
 from autocompact.policies.base import Policy, Ruler
 from autocompact.policies.estimate import Estimator
@@ -31,6 +33,25 @@ def load_policy(config: Config, sampler: Sampler | None = None) -> Policy:
     from autocompact.formats.load import load_format
 
     return TokenPolicy(load_format(settings), sampler or load_sampler(config), settings)
+
+
+def load_helper(config: Config, helper: HelperConfig) -> tuple[Policy | None, HelperConfig]:
+    """Its own model, if it has one, and its settings within the window that it really has."""
+    if not helper.model:
+        window = min(helper.window, config.context.window)
+        return None, replace(helper, window=window, reply_tokens=_within(helper, window))
+    if helper.backend == "local":
+        from autocompact.models import read_limits
+
+        most = read_limits(helper.model)[0] or helper.window
+        window = min(helper.window, most)
+        helper = replace(helper, window=window, reply_tokens=_within(helper, window))
+    context = ContextConfig(window=helper.window)
+    return load_policy(replace(config, policy=helper, context=context)), helper
+
+
+def _within(helper: HelperConfig, window: int) -> int | None:
+    return helper.reply_tokens and min(helper.reply_tokens, window // 2)
 
 
 def load_sampler(config: Config) -> Sampler:

@@ -137,6 +137,8 @@ class TokenSession:
         if finish == "length":
             return Message("assistant", "policy", self._chat.decode(ids), problem=CUT_OFF)
         text = self._chat.decode(ids[:-1])
+        if not self._episode.start.tools:  # It may be quoting a call.
+            return Message("assistant", "policy", text)
         try:
             content, calls = self._chat.parse(text, self._episode.start.tools)
         except MalformedCall as error:
@@ -144,7 +146,7 @@ class TokenSession:
         return Message("assistant", "policy", content, tuple(calls))
 
     def _segment_so_far(self) -> list[int]:
-        exchanges = self._episode.exchanges
+        exchanges = [e for e in self._episode.exchanges if e.call.purpose != "compress"]
         first = max((i for i, e in enumerate(exchanges) if not e.call.extends), default=0)
         ids: list[int] = []
         for exchange in exchanges[first:]:

@@ -17,18 +17,20 @@ def episode_view(episode: Episode, config: Config) -> View:
     turns = {exchange.reply: number for number, exchange in enumerate(episode.exchanges, 1)}
     marks = _marks(episode, config)
     following: dict[Message, list[View]] = {}
-    added: set[Message] = set()
+    seen: set[Message] = set()
+    # A compressor's request repeats the history, and what a rewrite adds is shown with it.
+    compressions = (e.call for e in episode.exchanges if e.call.purpose == "compress")
+    hidden = {message for call in compressions for message in episode.resolve(call.context)}
     for rewrite in episode.rewrites:
-        before = set(rewrite.before)
-        new = [
-            message for message in rewrite.after if message not in before and message not in turns
-        ]
-        added.update(new)
-        place = rewrite.summary or max(before, key=lambda message: episode.number(message) or 0)
+        seen.update(rewrite.before)
+        new = [message for message in rewrite.after if message not in seen]
+        hidden.update(new)
+        latest = rewrite.before[-1], episode.exchanges[rewrite.calls - 1].reply
+        place = max(latest, key=lambda message: episode.number(message) or 0)
         following.setdefault(place, []).append(_rewrite(rewrite, new, turns))
     flow: list[View] = []
     for message in episode.messages:
-        flow += [] if message in added else [_message(message) | marks.get(message, {})]
+        flow += [] if message in hidden else [_message(message) | marks.get(message, {})]
         flow += following.get(message, [])
     grade = episode.grade
     return {
@@ -49,7 +51,7 @@ def _message(message: Message) -> View:
 
 
 def _marks(episode: Episode, config: Config) -> dict[Message, View]:
-    meter, course = Meter(episode, config.prices), moments(episode.exchanges)
+    meter, course = Meter(episode, config), moments(episode.exchanges)
     opens = {segment[0].reply for segment in split_exchanges(episode)}
     sifted = sift(episode) if config.job == "collect" else ()
     taught = {e.reply for found in sifted if isinstance(found, Kept) for e in found.trained}
@@ -76,6 +78,8 @@ def _marks(episode: Episode, config: Config) -> dict[Message, View]:
 def _note(exchange: Exchange) -> str | None:
     if exchange.review and exchange.review.off_track:
         return f"Off track: {exchange.review.reason}"
+    if exchange.verdict:
+        return f"Verdict: {exchange.verdict}. The probe leaves no trace in the context."
     rejected = isinstance(exchange.result, Compaction) and not exchange.result.accepted
     return "This is no summary, so the history stayed." if rejected else None
 

@@ -65,6 +65,12 @@ def cautions(comparison: Comparison) -> Iterator[str]:
                 f"{name}: the official harness failed on {arm['harness_errors']} episodes, and its "
                 f"verdict differs from ours on {len(arm['harness_disagrees'])}."
             )
+        if arm["behaviour"].get("one_sided"):
+            share = arm["behaviour"]["verdicts"]["compress"]
+            yield (
+                f"{name}: its rubric nearly always comes to the same: {share:.0%} of the probes "
+                "led to a summary."
+            )
         if arm["behaviour"]["tracks_threshold"]:
             yield (
                 f"{name}: its compactions merely track a threshold. They come at the limit, or "
@@ -100,7 +106,15 @@ def headlines(results: Results) -> list[str]:
             f"validation; {len(examples['too_long'])} left out as too long."
         )
     if results.metrics and "validation_loss" in results.metrics[-1]:
-        lines.append(f"Validation loss: {results.metrics[-1]['validation_loss']:.4g}.")
+        before = results.metrics[0].get("validation_loss_before")
+        after = results.metrics[-1]["validation_loss"]
+        lines.append(f"Validation loss: {after:.4g}, from {tables.number(before, '.4g')}.")
+    if tuned := results.details.get("optimization"):
+        lines.append(
+            f"Compression broke {tuned['broken_by_compression']} tasks. The optimizer studied "
+            f"{len(tuned['ut']['tasks'])} failures for ut.yaml, and {len(tuned['utco']['tasks'])} "
+            f"successes for utco.yaml, for {tables.usd(tuned['usd'])}."
+        )
     if (check := results.details.get("check")) and check["compacted"] is not None:
         lines.append(
             f"It compacts in {check['compacted']:.1%} of {check['episodes'] - check['errors']} "

@@ -21,6 +21,8 @@ from autocompact.files import read_json, whole_lines
 from autocompact.runner.folder import read_episodes, read_manifest
 
 EXAMPLES = "examples.json"
+OPTIMIZATION = "optimization.json"
+_PARTS = ("check", "contrast", "ut", "successes", "utco")  # Evaluations inside SFT or optimization.
 PUBLISHED_COMPACTION_RATE = 0.443  # After SFT, in arXiv 2610.02163.
 _CORRECTIONS = 2000
 Visitor = Callable[[Path, Episode, Config], None]
@@ -72,7 +74,7 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
         settings, figures = manifest.settings(arm), []
         budgets = budgets_of(config, settings)
         for episode in read_episodes(run, arm):
-            figures.append(measure(episode, settings.prices, budgets))
+            figures.append(measure(episode, settings, budgets))
             corrections += islice(_corrections(episode), _CORRECTIONS - len(corrections))
             if visit:
                 visit(run, episode, settings)
@@ -81,8 +83,13 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
             rescored = read_rescored(run, arm, config.repeats)
             arms[arm] = Arm(figures, planned, settings.prices, budgets, failing, rescored)
     summaries = {name: summarize(arm) for name, arm in arms.items()}
+    if reference := summaries.get(config.evaluation.reference or ""):
+        for summary in summaries.values():
+            share = summary["solved"] / reference["solved"] if reference["solved"] else None
+            summary |= {"reference": config.evaluation.reference, "share_of_reference": share}
     metrics = [msgspec.json.decode(line) for line in whole_lines(run / "metrics.jsonl")]
-    stages = [run / n for n in (*config.stages, "check") if (run / n / "manifest.json").exists()]
+    names = dict.fromkeys([*config.stages, *_PARTS])
+    stages = [run / name for name in names if (run / name / "manifest.json").exists()]
     details = _details(run)
     return Results(run, config, arms, summaries, roster, metrics, stages, corrections, details)
 
@@ -116,6 +123,7 @@ def spelled(message: Message) -> str:
 
 def _details(run: Path) -> dict[str, Any]:
     files = {"data": run / "data/card.json", "examples": run / EXAMPLES}
+    files["optimization"] = run / OPTIMIZATION
     found = {key: read_json(path, dict[str, Any]) for key, path in files.items() if path.exists()}
     if (run / "check/manifest.json").exists():
         for arm in read_results(run / "check").arms.values():

@@ -1,8 +1,9 @@
 """Figures as rows of text, headings first."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
+from autocompact.episode import ProbeVerdict
 from autocompact.evaluate.summary import READINGS
 from autocompact.report.comparison import Comparison
 
@@ -69,6 +70,9 @@ def arms_table(arms: Mapping[str, Summary]) -> Table:
             "solved (95% interval)": lambda arm: rate(arm, "solved"),
             "official harness": lambda arm: rate(arm, "solved_harness"),
             "stricter verdict": _plain("solved_strict", ".1%"),
+            "exact match": _plain("exact_match", ".1%"),
+            "F1": _plain("f1", ".1%"),
+            "of the reference": _plain("share_of_reference", ".1%"),
             "episodes": _plain("episodes", ",d"),
             "errors": _plain("errors", ",d"),
             "gold fails": lambda arm: (
@@ -115,6 +119,13 @@ def behaviour_table(arms: Mapping[str, Summary]) -> Table:
             "names next action": _plain("names_next", ".1%"),
         },
     )
+
+
+def probes_table(arms: Mapping[str, Summary]) -> Table:
+    probing = {name: arm["behaviour"] for name, arm in arms.items() if "probes" in arm["behaviour"]}
+    columns = {verdict: _plain(verdict, ".1%") for verdict in get_args(ProbeVerdict)}
+    shares = {name: {"probes": arm["probes"], **arm["verdicts"]} for name, arm in probing.items()}
+    return _table(shares, {"probes": _plain("probes", ",d"), **columns})
 
 
 def budget_table(arms: Mapping[str, Summary]) -> Table:

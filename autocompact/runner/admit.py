@@ -22,7 +22,8 @@ Line = TypeVar("Line")
 
 def validates(config: Config) -> bool:
     """Generated tasks are sound by construction."""
-    wanted = config.job != "evaluate" if config.tasks.validate is None else config.tasks.validate
+    trains = config.job not in ("evaluate", "optimize")
+    wanted = trains if config.tasks.validate is None else config.tasks.validate
     return wanted and not is_generated(config.tasks)
 
 

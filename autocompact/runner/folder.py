@@ -15,7 +15,15 @@ from autocompact.errors import UserError
 from autocompact.files import read_json, write_json
 from autocompact.journal import read_episode
 
-_WRITTEN = ("episodes", "checkpoints", "model", "summary.json", "report.html", "preds.jsonl")
+_WRITTEN = (
+    "episodes",
+    "checkpoints",
+    "model",
+    "summary.json",
+    "report.html",
+    "preds.jsonl",
+    "contrast",
+)
 _LISTINGS = (
     "environments.json",
     "validation.json",
@@ -25,6 +33,9 @@ _LISTINGS = (
     "judge.jsonl",
     "tasks.json",
     "official",
+    "adapter",
+    "ut.yaml",
+    "utco.yaml",
 )
 _SAME_FOR_ALL_ARMS = ("tasks", "tasks.validate", "repeats", "seed")
 Line = TypeVar("Line")

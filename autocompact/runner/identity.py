@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from autocompact.config import Config, JudgeConfig
+from autocompact.compaction import find_strategy
+from autocompact.config import Config, HelperConfig, JudgeConfig, PolicyConfig
 from autocompact.files import find, find_model, read_text
 from autocompact.hashing import digest
 from autocompact.prompts import load_prompts, load_protocol
@@ -17,12 +18,14 @@ _EPISODES = ("context", "limits", "sandbox")
 _SECTIONS = {
     "collect": _EPISODES,
     "evaluate": _EPISODES,
+    "optimize": (*_EPISODES, "optimize"),
     "grpo": (*_EPISODES, "grpo"),
     "sft": ("sft",),
     "pretrain": ("pretrain",),
 }
 # A run may be made longer, and measured anew. The examples count by their content.
 _FREE = (
+    *("context.guideline", "context.rubric", "optimize.prompts"),  # These count by content too.
     *(f"grpo.{key}" for key in "steps eval_every max_gap max_error_rate stall_seconds".split()),
     *(f"sft.{key}" for key in "validate_every check_tasks max_tokens too_long".split()),
 )
@@ -31,7 +34,6 @@ _SAMPLE_BYTES = 1 << 20
 
 def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     """Files count by content, so a run may be moved. Speed, addresses and prices are free."""
-    policy = config.policy
     found: dict[str, Any] = {
         f"{section}.{key}": value
         for section in _SECTIONS[config.job]
@@ -39,31 +41,54 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     }
     for key in _FREE:
         found.pop(key, None)
-    template = policy.template and find(policy.template, "configs/templates", ".jinja")
-    served = not policy.in_job and config.job not in ("sft", "grpo")
     found |= {
         "job": config.job,
         "seed": config.seed,
         "prompts": digest(load_prompts(config.prompts)),
-        "policy.backend": policy.backend,
-        "policy.model": policy.model if served else _model(policy.model),
-        "policy.tokenizer": _model(policy.tokenizer),
-        "policy.template": digest(read_text(template)) if template else None,
-        "policy.temperature": policy.temperature,
-        "policy.top_p": policy.top_p,
+        **_policy("policy", config.policy, trained=config.job in ("sft", "grpo")),
     }
-    if config.limits.usd:  # Then they decide where an episode stops.
-        found["prices"] = [config.prices.input, config.prices.cached_rate, config.prices.output]
+    if "context.strategy" in found:
+        found |= _strategy(config)
+    if config.job == "optimize":
+        found |= _helper("optimizer", config.optimizer)
+    if config.limits.usd or config.context.tail_guard:  # Then they shape the episodes.
+        both = config.prices, config.compressor_prices
+        found["prices"] = [[prices.input, prices.cached_rate, prices.output] for prices in both]
     if tasks:
         found["tasks"] = f"{len(tasks)} tasks with hash {digest(tasks)[:12]}"
         found["tasks.validate"] = validates(config)
-    if config.job in ("collect", "evaluate"):
+    if config.job in ("collect", "evaluate", "optimize"):
         found["repeats"] = config.repeats
     if config.job in ("sft", "grpo"):
         found["runtime"] = config.runtime
         for key in ("max_grad_norm", "lora_rank", "lora_alpha"):
             found[f"learner.{key}"] = getattr(config.learner, key)
     return found | (_judge(config.judge) if config.job == "collect" else {})
+
+
+def _policy(key: str, policy: PolicyConfig, trained: bool = False) -> dict[str, Any]:
+    template = policy.template and find(policy.template, "configs/templates", ".jinja")
+    found = {
+        "backend": policy.backend,
+        "model": _model(policy.model) if policy.in_job or trained else policy.model,
+        "tokenizer": _model(policy.tokenizer),
+        "template": digest(read_text(template)) if template else None,
+        "temperature": policy.temperature,
+        "top_p": policy.top_p,
+    }
+    return {f"{key}.{name}": value for name, value in found.items()}
+
+
+def _helper(key: str, helper: HelperConfig) -> dict[str, Any]:
+    return _policy(key, helper) | {f"{key}.window": [helper.window, helper.reply_limit]}
+
+
+def _strategy(config: Config) -> dict[str, Any]:
+    context = config.context
+    found = {"the strategy's files": digest(find_strategy(context.strategy)(context).inputs())[:12]}
+    if (source := context.strategy.rpartition(":")[0]).endswith(".py"):
+        found["the strategy's code"] = digest(read_text(Path(source).expanduser()))[:12]
+    return found | (_helper("compressor", config.compressor) if context.may_compress else {})
 
 
 def _judge(judge: JudgeConfig) -> dict[str, Any]:

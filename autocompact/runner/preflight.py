@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from autocompact.agent.tools import tool_schemas
 from autocompact.agent.window import Window
-from autocompact.compaction import STRATEGIES
+from autocompact.compaction import find_strategy
 from autocompact.config import Config
 from autocompact.policies.load import load_ruler
 from autocompact.prompts import load_prompts
@@ -13,8 +13,9 @@ from autocompact.tasks.task import Task
 
 def check_room(config: Config, tasks: Sequence[Task]) -> None:
     """Refuses a window in which some task cannot even begin."""
-    prompts, offers = load_prompts(config.prompts), STRATEGIES[config.context.strategy].offers_tool
+    strategy = find_strategy(config.context.strategy)(config.context)
+    prompts, offers = load_prompts(config.prompts), strategy.offers_tool
     ruler = load_ruler(config.policy, tool_schemas(offers))
     for task in tasks:
         opening = prompts.opening(task.statement, offers)
-        Window(config.context, prompts, ruler, opening).check_opening(task.id)
+        Window(strategy, prompts, ruler, opening).check_opening(task.id)

@@ -11,14 +11,16 @@ from typing import TypeVar
 from autocompact.agent.loop import Agent
 from autocompact.agent.review import Reviewer
 from autocompact.agent.tools import tool_schemas
-from autocompact.compaction import STRATEGIES
-from autocompact.config import Config
+from autocompact.compaction import find_strategy
+from autocompact.config import Config, HelperConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.grading.grader import Grader
 from autocompact.journal import Journal
 from autocompact.policies.base import Policy
+from autocompact.policies.helper import Helper
+from autocompact.policies.load import load_helper
 from autocompact.prompts import load_prompts
 from autocompact.runner.folder import episode_id, journal_path
 from autocompact.tasks.task import Task
@@ -46,7 +48,9 @@ class Runner:
     def __init__(self, config: Config, policy: Policy, reviewer: Reviewer | None = None) -> None:
         self._config, self._policy, self._reviewer = config, policy, reviewer
         self._prompts = load_prompts(config.prompts)
-        self._offers_compact = STRATEGIES[config.context.strategy].offers_tool
+        self._offers_compact = find_strategy(config.context.strategy).offers_tool
+        helper = config.compressor if config.context.may_compress else HelperConfig()
+        self._compressor, self._compressor_config = load_helper(config, helper)
         self._sandboxes = Sandboxes(config)
         self._grader = Grader(config, self._sandboxes, Path(config.out, "grades"))
         self._slots = asyncio.Semaphore(config.concurrency)
@@ -67,6 +71,10 @@ class Runner:
                 log.warning("%s is an error: %s", attempt.id, journal.episode.failures[-1])
         return journal.episode
 
+    async def close(self) -> None:
+        if self._compressor:
+            await self._compressor.close()
+
     async def try_sandbox(self, task: Task) -> None:
         """Raises InfrastructureError if this machine cannot start the task's sandbox."""
         try:
@@ -78,9 +86,9 @@ class Runner:
     async def _finish(self, journal: Journal, task: Task) -> None:
         episode = journal.episode
         if episode.reason is None:
-            agent = Agent(
-                self._config, self._prompts, self._policy, journal, task.statement, self._reviewer
-            )
+            model, name = self._compressor or self._policy, f"{episode.start.id} compressor"
+            models = self._policy, Helper(model, self._compressor_config, name), self._reviewer
+            agent = Agent(self._config, self._prompts, journal, task.statement, *models)
             async with self._sandboxes.open(task, episode.patch) as workspace:
                 await agent.run(workspace)
         if episode.grade is None:

@@ -69,6 +69,8 @@ async def _fault(config: Config, sandboxes: Sandboxes, grader: Grader, task: Tas
             return f"{flaky}the gold patch scores 0: {_cause(gold)}"
         if (await grader.grade(task, b"")).resolved:
             return f"{flaky}the empty patch scores 1"
+    if task.answers:
+        return None
     async with sandboxes.open(task) as workspace:
         for patch in filter(str.strip, (task.test_patch, task.gold_patch)):
             await workspace.apply(patch.encode())

@@ -1,6 +1,7 @@
 """Loads a task set, filters it, and keeps training apart from evaluation."""
 
 import difflib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import msgspec
 
 from autocompact.config import TasksConfig
 from autocompact.errors import Unavailable, UserError
+from autocompact.files import read_rows
 from autocompact.hashing import digest
 from autocompact.tasks.practice import practice_task
+from autocompact.tasks.questions import is_question, question_tasks
 from autocompact.tasks.rows import OWN_KEYS, task_from_row
-from autocompact.tasks.sources import Source, find_source, rows_of
+from autocompact.tasks.sources import Source, TaskSet, find_source, rows_of
 from autocompact.tasks.task import Task, image_of
 
 _MOST_LINKS = 8
@@ -25,6 +28,8 @@ def load_tasks(config: TasksConfig) -> list[Task]:
     if source.definition and (split := source.definition.practice):
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
         tasks = [practice_task(split, number) for number in range(size)]
+    elif source.definition and source.definition.questions:
+        tasks = _questions(source, source.definition)
     else:
         tasks = list(_read(source, _split(config, chain), excluded))
     for link in reversed(chain):
@@ -81,8 +86,11 @@ def _beside(source: Source, name: str) -> str:
 
 
 def _read(source: Source, split: str | None, excluded: set[str]) -> Iterator[Task]:
-    seen = set()
-    for place, row in rows_of(source, split):
+    seen, rows = set[str](), rows_of(source, split)
+    for place, row in rows:
+        if not seen and is_question(row):
+            yield from question_tasks(itertools.chain([(place, row)], rows), 1, None, False)
+            return
         if isinstance(row, dict) and str(row.get("instance_id")).lower() in excluded:
             continue
         try:
@@ -95,6 +103,20 @@ def _read(source: Source, split: str | None, excluded: set[str]) -> Iterator[Tas
             raise UserError(f"{place}: {task.id} occurs twice")
         seen.add(task.id)
         yield task
+
+
+def _questions(source: Source, definition: TaskSet) -> list[Task]:
+    assert source.path and definition.questions
+    folder = source.path.parent
+    file = (folder / Path(definition.questions).expanduser()).resolve()
+    corpus = (
+        (folder / Path(definition.corpus).expanduser()).resolve() if definition.corpus else None
+    )
+    if corpus and not corpus.is_dir():
+        raise UserError(f"{source.path}: `corpus` must be a folder, and {corpus} is none")
+    if corpus and file.is_relative_to(corpus):
+        raise UserError(f"{source.path}: the agent could read the answers, as they lie in `corpus`")
+    return list(question_tasks(read_rows(file), definition.per_task, corpus, definition.maths))
 
 
 def _check_keys(row: Iterable[str]) -> None:
@@ -117,7 +139,17 @@ def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
         # By hash, so that the draw is the same in any order of the rows and on any Python.
         drawn = sorted(tasks, key=lambda task: digest(config.sample_seed, task.id))
         tasks = drawn[: config.sample]
-    return tasks[: config.limit]
+    tasks = tasks[: config.limit]
+    if config.part == "all":
+        return tasks
+    training, test = split_tasks(tasks, config.test_share)
+    return test if config.part == "test" else training
+
+
+def split_tasks(tasks: Sequence[Task], share: float) -> tuple[list[Task], list[Task]]:
+    """The rest, and that share. By id alone, so that runs with other seeds split alike."""
+    chosen = set(sorted((task.id for task in tasks), key=digest)[: int(share * len(tasks))])
+    return [t for t in tasks if t.id not in chosen], [t for t in tasks if t.id in chosen]
 
 
 def _only(tasks: list[Task], field: str, values: Iterable[str], holder: str) -> list[Task]:

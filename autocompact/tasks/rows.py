@@ -143,8 +143,10 @@ def _names(row: _Row, column: str) -> list[str]:
 def _local(row: _Row, columns: Fields) -> Fields:
     try:
         tests = msgspec.convert(columns["local_env"], _LocalTests)
-        kind: Any = InlineFiles if "files" in columns["local_env"] else SourceRelease
-        repository = msgspec.convert(columns["local_env"], kind)
+        if "files" in (given := columns["local_env"]):  # No row may ask for a path of this machine.
+            repository: Any = msgspec.convert({"files": given["files"]}, InlineFiles)
+        else:
+            repository = msgspec.convert(given, SourceRelease)
     except msgspec.ValidationError as error:
         raise ValueError(f"`local_env`: {error}") from error
     kept = [test for test in _names(row, "PASS_TO_PASS") if test not in tests.pass_to_pass_excluded]

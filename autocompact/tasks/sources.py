@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import msgspec
 import yaml
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from autocompact.config import Count
 from autocompact.errors import UserError
-from autocompact.files import BUNDLED, find, read_rows, read_text
+from autocompact.files import BUNDLED, find, read_rows, read_settings, read_text
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".yaml", ".yml")
 
 
 class TaskSet(Struct, forbid_unknown_fields=True):
-    """A YAML file, as in envs/. It sets one of `practice`, `hub`, `source` and `tasks`."""
+    """A YAML file, as in envs/. It sets one of `practice`, `hub`, `source`, `tasks` and
+    `questions`. A relative path starts at this file."""
 
     practice: str | None = None  # The split of generated tasks.
     size: Count = 200
@@ -26,7 +26,11 @@ class TaskSet(Struct, forbid_unknown_fields=True):
     rows: Count | None = None  # Of the hub split, so that a plan need not fetch it.
     split: str | None = None  # Unset: `test`.
     revision: str | None = None
-    source: str | None = None  # Another task set. A relative path starts at this file.
+    source: str | None = None  # Another task set.
+    questions: str | None = None  # A file of rows with `question` and `answer`.
+    corpus: str | None = None  # A folder that the agent may search.
+    per_task: Annotated[int, Meta(ge=1, le=64)] = 1  # Questions.
+    maths: bool = False  # Answers are compared as mathematics, and not as words.
     tasks: list[dict[str, Any]] | None = None  # Rows, spelled out.
     defaults: dict[str, Any] = {}  # Columns that they share.
     ids: list[str] | None = None  # Keep only these.
@@ -51,12 +55,10 @@ def find_source(name: str) -> Source:
 
 
 def _definition(path: Path) -> TaskSet:
-    try:
-        found = msgspec.yaml.decode(read_text(path), type=TaskSet)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UserError(f"{path}: {error}") from error
-    if sum(map(bool, (found.practice, found.hub, found.source, found.tasks))) != 1:
-        raise UserError(f"{path} must set exactly one of `tasks`, `hub`, `source` and `practice`")
+    found = read_settings(path, TaskSet)
+    if sum(map(bool, (found.practice, found.hub, found.source, found.tasks, found.questions))) != 1:
+        kinds = "`tasks`, `hub`, `source`, `questions` and `practice`"
+        raise UserError(f"{path} must set exactly one of {kinds}")
     return found
 
 

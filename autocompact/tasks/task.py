@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+CORPUS = "/corpus"
+
 
 class Image(Struct, frozen=True):
     """A Docker image with the repository at /testbed."""
@@ -34,6 +36,16 @@ class InlineFiles(Struct, frozen=True):
     """A repository small enough to be spelled out, run by the Python that runs autocompact."""
 
     files: dict[str, str]
+    corpus: str | None = None  # A folder of this machine, which CORPUS links to.
+    libraries: str | None = None  # A folder of Python packages, for the grader alone.
+
+
+class Answers(Struct, frozen=True):
+    """What a task of questions has in place of tests."""
+
+    accepted: list[list[str]]  # For each question.
+    maths: bool
+    corpus: str  # A hash of its listing.
 
 
 Repository = Image | SourceRelease | Checkout | InlineFiles
@@ -54,6 +66,7 @@ class Task(Struct, frozen=True):
     eval_script: str | None = None  # The data set's own: it reinstalls, adds the tests, runs them.
     repo: str = ""
     difficulty: str = ""  # The data set's label.
+    answers: Answers | None = None
 
 
 def image_of(repository: Repository) -> Image | None:

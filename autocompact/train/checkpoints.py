@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from autocompact.config import LearnerConfig
+from autocompact.config import Config, LearnerConfig
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
 from autocompact.files import append_line, atomic_folder, read_json, write_atomically, write_json
 from autocompact.tracking import Tracker
 from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
+from autocompact.train.lora import export_adapter
 
 Metrics = dict[str, Any]
 
@@ -67,8 +68,11 @@ class Checkpoints:
             shutil.rmtree(folder)
 
 
-def export_model(run: Path, learner: Learner, tokenizer: Any, planned_steps: int) -> None:
+def export_model(config: Config, learner: Learner, tokenizer: Any, planned_steps: int) -> None:
     """The tokenizer goes along with the chat template that the model was trained with."""
+    run = Path(config.out)
+    if config.learner.lora_rank and (saved := saved_checkpoints(run)):
+        export_adapter(saved[-1], config, run / "adapter")
     with atomic_folder(run / "model") as folder:
         learner.export(folder)
         tokenizer.save_pretrained(folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from autocompact.compaction import STRATEGIES
+from autocompact.compaction import find_strategy
 from autocompact.config import Config
 from autocompact.episode import Episode
 from autocompact.errors import InfrastructureError, Interrupted, Stopped, UserError
@@ -20,6 +20,7 @@ from autocompact.journal import read_episode
 from autocompact.policies.tokens import Request
 from autocompact.runner.folder import journal_paths
 from autocompact.runner.runner import Attempt, for_each
+from autocompact.tasks.load import split_tasks
 from autocompact.tasks.task import Task
 from autocompact.train import held_out
 from autocompact.train.checkpoints import Checkpoints, Metrics
@@ -43,7 +44,7 @@ class Grpo:
         self, config: Config, tasks: Sequence[Task], runtime: Runtime, checkpoints: Checkpoints
     ) -> None:
         self._config, self._settings = config, config.grpo
-        self._tasks, self._held_out = held_out.split(tasks, config.grpo.eval_share)
+        self._tasks, self._held_out = split_tasks(tasks, config.grpo.eval_share)
         self._runtime, self._checkpoints = runtime, checkpoints
         self._progress, self._ledger = checkpoints.progress, checkpoints.progress.ledger
         self._steps = planned_steps(config.grpo, len(tasks))
@@ -160,7 +161,7 @@ class Grpo:
             version + 1 == self._steps or (version + 1) % settings.eval_every == 0
         ):
             metrics |= await self._evaluate(version + 1)
-        offered = STRATEGIES[self._config.context.strategy].offers_tool
+        offered = find_strategy(self._config.context.strategy).offers_tool
         if offered and (alarm := compaction_alarm([*self._progress.metrics, metrics])):
             log.warning("\n%s\nStep %d: %s\n%s", "!" * 80, version + 1, alarm, "!" * 80)
             metrics["alarm"] = alarm

@@ -5,19 +5,13 @@ from statistics import fmean
 
 from autocompact.config import Config
 from autocompact.episode import Episode
-from autocompact.hashing import derive_seed, digest
+from autocompact.hashing import derive_seed
 from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.task import Task
 from autocompact.train.checkpoints import Metrics
 from autocompact.train.runtime import Runtime
 
 ARM_PREFIX = "eval-"
-
-
-def split(tasks: Sequence[Task], share: float) -> tuple[list[Task], list[Task]]:
-    """By id alone, so that runs with other seeds are evaluated on the same tasks."""
-    chosen = set(sorted((task.id for task in tasks), key=digest)[: int(share * len(tasks))])
-    return [t for t in tasks if t.id not in chosen], [t for t in tasks if t.id in chosen]
 
 
 async def evaluate(config: Config, runtime: Runtime, tasks: Sequence[Task], step: int) -> Metrics:

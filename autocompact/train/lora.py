@@ -1,28 +1,54 @@
 """LoRA adapters, and a model's weights with its adapters merged in."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
-from autocompact.config import LearnerConfig
+from autocompact.config import Config, LearnerConfig
+from autocompact.files import atomic_folder, find_model
+from autocompact.train.shards import load_state, read_layout
 
 
 def add_adapters(model: Any, config: LearnerConfig, seed: int) -> None:
     """On every linear layer but the head. Fused experts and their router stay as they are."""
     if not config.lora_rank:
         return
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import inject_adapter_in_model
 
     targets = [
         name
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
     ]
-    alpha: Any = config.lora_alpha or 2 * config.lora_rank
     torch.manual_seed(seed)
-    settings = LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules=targets)
-    inject_adapter_in_model(settings, model)
+    inject_adapter_in_model(_settings(config, targets), model)
+
+
+def _settings(config: LearnerConfig, targets: list[str], base: str | None = None) -> Any:
+    from peft import LoraConfig
+
+    assert config.lora_rank
+    alpha: Any = config.lora_alpha or 2 * config.lora_rank
+    shape = {"r": config.lora_rank, "lora_alpha": alpha, "target_modules": targets}
+    return LoraConfig(**shape, base_model_name_or_path=base, task_type="CAUSAL_LM")
+
+
+def export_adapter(checkpoint: Path, config: Config, folder: Path) -> None:
+    """As PEFT and vLLM load it. It is read from a checkpoint, which either runtime writes."""
+    rank, adapter = config.learner.lora_rank, {}
+    sizes = read_layout(checkpoint).sizes
+    weights = {name: torch.empty(size) for name, size in sizes.items()}
+    load_state(checkpoint, weights, lambda weight, _, values: weight.copy_(values), ("weights",))
+    for name, weight in weights.items():
+        shape: Any = (rank, -1) if ".lora_A." in name else (-1, rank)
+        adapter[f"base_model.model.{name.replace('.default.', '.')}"] = weight.view(shape)
+    targets = sorted({name.partition(".lora_")[0] for name in sizes})
+    with atomic_folder(folder) as partial:
+        _settings(config.learner, targets, find_model(config.policy.model)).save_pretrained(partial)
+        save_file(adapter, partial / "adapter_model.safetensors", {"format": "pt"})
 
 
 def merged_weights(

@@ -28,8 +28,11 @@ def train_sft(config: Config, data: SftData, learner: Learner, checkpoints: Chec
     bar = tqdm(batches[done:], "sft", len(batches), initial=done, unit="step")
     for step, examples in enumerate(bar, done + 1):
         batch = as_batch(examples, settings.learning_rate)
+        metrics: dict[str, float | None] = {}
+        if data.validation and step == 1:
+            metrics["validation_loss_before"] = learner.loss(as_batch(data.validation))
         result = learner.update(batch)
-        metrics = {key: result[key] for key in ("loss", "grad_norm")}
+        metrics |= {key: result[key] for key in ("loss", "grad_norm")}
         metrics |= {"examples": len(examples), "tokens": batch.tokens}
         if data.validation and (step % settings.validate_every == 0 or step == len(batches)):
             metrics["validation_loss"] = learner.loss(as_batch(data.validation))

@@ -2,7 +2,7 @@
 
 const SHOWN_LINES = 10;
 const SHOWN_CHARACTERS = 1200;
-const TRIGGERS = { model: "The model compacted", forced: "Forced compaction" };
+const TRIGGERS = { model: "The model compacted", rubric: "The rubric called for a summary", forced: "Forced compaction" };
 const received = new Map();
 window.receiveEpisode = (key, packed) => received.set(key, packed);
 
@@ -151,7 +151,7 @@ async function drawSawtooth(pane, episode, extent) {
   for (const item of episode.flow) {
     if (item.turn) {
       turn = item.turn;
-      points.push({ turn, tokens: item.input, phase: item.phase });
+      if (item.purpose !== "compress") points.push({ turn, tokens: item.input, phase: item.phase });
     } else if (item.trigger) {
       firings.push({ turn, tokens: item.before, trigger: item.trigger });
       points.push({ turn, tokens: item.before }, { turn, tokens: item.after });

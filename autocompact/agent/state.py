@@ -1,0 +1,100 @@
+"""What a strategy sees and may do after a step, and the check on what it returns."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from msgspec import structs
+
+from autocompact.agent.window import Window
+from autocompact.config import Config
+from autocompact.cost import payback_calls
+from autocompact.episode import ASIDES, Message, ProbeVerdict, Purpose, Ruling, split_turns
+from autocompact.errors import UserError
+from autocompact.formats.calls import after_thinking
+from autocompact.journal import Journal
+from autocompact.policies.base import Ruler
+from autocompact.policies.helper import Helper
+
+Ask = Callable[[Purpose, list[Message]], Awaitable[None]]  # Makes a call, and stores it.
+
+
+class StepState:
+    def __init__(
+        self,
+        config: Config,
+        journal: Journal,
+        window: Window,
+        ruler: Ruler,
+        compressor: Helper,
+        ask: Ask,
+    ) -> None:
+        self._config, self._journal, self._episode = config, journal, journal.episode
+        self._window, self._compressor, self._ask = window, compressor, ask
+        self.size, self.count = ruler.size, ruler.count
+        episode = journal.episode
+        self.context, self.history = [*episode.context], [[*turn] for turn in episode.history]
+        self.opening, self.turns = split_turns(self.context)
+        since = episode.steps_since_compaction
+        self.steps_since_compaction = episode.steps if since is None else since
+        self._next = len(episode.exchanges)  # Calls from here on were made for this step.
+        while episode.exchanges[self._next - 1].call.purpose in ASIDES:
+            self._next -= 1
+
+    def is_too_late(self, probed: bool = False) -> bool:
+        config, context = self._config, self._config.context
+        if not context.tail_guard:
+            return False
+        lengths = self.size(self._episode.context), context.summary_limit
+        kept, verdict = self.size(self.opening[:2]), context.probe_tokens if probed else None
+        needed = payback_calls(config.prices, *lengths, kept, verdict)
+        return config.limits.steps - self._episode.steps < needed
+
+    async def probe(self, question: str) -> tuple[Message, Message] | None:
+        context = [*self._episode.context, Message("user", "harness", question)]
+        fits = self._window.fits(context, self._config.context.probe_tokens)
+        if not fits or self._window.is_full(self._episode.context):
+            return None
+        return await self._call("probe", context)
+
+    def record(self, verdict: ProbeVerdict) -> None:
+        self._journal.add(Ruling(self._next - 1, verdict))
+
+    async def compress(self, instructions: str, text: str) -> str:
+        answered = await self._call("compress", self._compressor.request(instructions, text))
+        reply = answered[1].content if answered else ""
+        return reply[after_thinking(reply) :].strip()
+
+    async def _call(
+        self, purpose: Purpose, context: list[Message]
+    ) -> tuple[Message, Message] | None:
+        """The request's last message and the reply: the stored ones, if the call was made."""
+        if self._config.job != "evaluate":
+            raise UserError(
+                "a strategy that calls a model of its own accord is for evaluation only"
+            )
+        exchanges = self._episode.exchanges
+        if self._next == len(exchanges):
+            await self._ask(purpose, context)
+        if self._next == len(exchanges):  # The endpoint found it too long.
+            return None
+        exchange, self._next = exchanges[self._next], self._next + 1
+        return self._episode.resolve(exchange.call.context)[-1], exchange.reply
+
+    def checked(self, context: Sequence[Message]) -> list[Message]:
+        """A strategy's new context. A reply that it changed loses the ids of the old text."""
+        opening, turns = split_turns(context)
+        fault = None
+        if opening[:2] != self._episode.messages[:2]:
+            fault = "does not begin with the system prompt and the task"
+        for reply, *rest in ([self._episode.messages[0], *opening], *turns):
+            answers = [message.call_id for message in rest[: len(reply.calls)]]
+            stray = any(message.role == "tool" for message in rest[len(reply.calls) :])
+            if stray or answers != [call.id for call in reply.calls]:
+                fault = "parts a tool call from its result"
+        if fault:
+            raise UserError(f"{self._config.context.strategy} returned a context that {fault}")
+        return [
+            structs.replace(message, ids=None, logprobs=None, versions=None)
+            if message.ids and self._episode.number(message) is None
+            else message
+            for message in context
+        ]

@@ -1,0 +1,32 @@
+"""LLMLingua-2: a token classifier keeps a share of the history's words."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from autocompact.compaction.base import State
+from autocompact.compaction.history import HistoryCompressor
+from autocompact.compaction.side_models import with_model
+
+
+class LlmLingua(HistoryCompressor):
+    needs = {"llmlingua": "llmlingua"}
+
+    async def shorten(self, state: State, history: str) -> str:
+        def compress(model: Any) -> str:
+            found = model.compress_prompt(history, rate=self.config.keep_rate, force_tokens=["\n"])
+            return str(found["compressed_prompt"])
+
+        return await with_model(_load, self.config.llmlingua_model, compress)
+
+
+def _load(name: str) -> Any:
+    from llmlingua import PromptCompressor
+
+    # It would count in GPT-3.5's vocabulary, which it downloads, and which raises on a text that
+    # holds <|endoftext|>. Its own model's vocabulary serves as well.
+    with patch("tiktoken.encoding_for_model"):
+        model = PromptCompressor(name, "cpu", {"trust_remote_code": False}, use_llmlingua2=True)
+    model.oai_tokenizer = SimpleNamespace(encode=partial(model.tokenizer.tokenize, verbose=False))
+    return model

@@ -1,0 +1,45 @@
+"""What a compressor read and wrote, as SFT examples for a smaller one."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from autocompact.data.examples import IN_RUN, Example, Turn
+from autocompact.episode import Episode
+from autocompact.files import atomic_folder
+from autocompact.formats.calls import after_thinking
+
+
+def write_pairs(run: Path, episodes: Iterable[Episode]) -> int:
+    """From solved episodes alone, since only they show that a compression kept enough."""
+    count, path = 0, run / IN_RUN
+    with atomic_folder(path.parent) as folder, (folder / path.name).open("wb") as file:
+        for pair in (pair for e in episodes if e.outcome == "resolved" for pair in _pairs(e)):
+            file.write(msgspec.json.encode(pair) + b"\n")
+            count += 1
+    return count
+
+
+def _pairs(episode: Episode) -> Iterator[Example]:
+    """A reply that was cut off, or that the agent never went on from, shows nothing."""
+    used = {
+        rewrite.calls: [
+            message.content for message in rewrite.after if message.author == "compressor"
+        ]
+        for rewrite in episode.rewrites
+    }
+    shown: list[str] = []
+    examples = []
+    for number, exchange in reversed([*enumerate(episode.exchanges, 1)]):
+        if exchange.call.purpose != "compress":
+            shown = []
+            continue
+        shown, reply = used.get(number, shown), exchange.reply
+        text = reply.content[after_thinking(reply.content) :].strip()
+        if text and not reply.problem and any(text in content for content in shown):
+            asked = [Turn(m.role, m.content) for m in episode.resolve(exchange.call.context)]
+            messages = [*asked, Turn("assistant", text, loss=True)]
+            name, task = f"{episode.start.id}#{number}", episode.start.task
+            examples.append(Example(id=name, task=task, outcome="resolved", messages=messages))
+    return reversed(examples)

@@ -1,0 +1,1 @@
+"""ACON's optimization of a compression guideline, in prompt space."""

@@ -1,0 +1,40 @@
+"""A model that answers single requests and has no tools: a compressor, or a prompt optimizer."""
+
+from autocompact.config import HelperConfig
+from autocompact.episode import FORMAT_VERSION, Episode, Message, Start
+from autocompact.errors import UserError
+from autocompact.policies.base import Policy, Reply, Session, WindowExceeded, clip
+
+_SLACK_TOKENS = 16  # A text may split otherwise inside its template.
+
+
+class Helper:
+    def __init__(self, policy: Policy, config: HelperConfig, name: str) -> None:
+        """Requests under one `name` share a prefix cache."""
+        self._policy, self._config, self._name = policy, config, name
+
+    def request(self, instructions: str, text: str) -> list[Message]:
+        """A text that does not fit loses its middle."""
+        ruler, system = self._session().ruler, Message("system", "harness", instructions)
+        frame = ruler.size([system, Message("user", "harness", "")]) + _SLACK_TOKENS
+        room = self._config.window - self._config.reply_limit - frame
+        return [system, Message("user", "harness", clip(ruler, text, room))]
+
+    def clip(self, text: str, share: float) -> str:
+        """To that share of the room in a request."""
+        room = self._config.window - self._config.reply_limit
+        return clip(self._session().ruler, text, int(share * room))
+
+    async def reply(self, request: list[Message], seed: int) -> Reply:
+        try:
+            reply = await self._session().reply(request, "compress", self._config.reply_limit, seed)
+        except WindowExceeded as error:
+            raise UserError(f"lower the `window` of the compressor or optimizer: {error}") from None
+        # Its ids are of its own vocabulary, and must never pass for the policy's.
+        text = Message(
+            "assistant", "compressor", reply.message.content, problem=reply.message.problem
+        )
+        return Reply(text, reply.finish, reply.usage, reply.seconds)
+
+    def _session(self) -> Session:
+        return self._policy.session(Episode(Start(FORMAT_VERSION, self._name, "", "", 0, 0, [])))

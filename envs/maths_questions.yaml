@@ -1,0 +1,3 @@
+# A small example of questions whose answers are compared as mathematics.
+questions: questions/maths.jsonl
+maths: true

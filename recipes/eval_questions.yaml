@@ -1,0 +1,12 @@
+# SelfCompact against full history, on questions. Give policy.model, and policy.url for a server.
+# For mathematics: tasks.source=maths_questions context.rubric=maths.
+job: evaluate
+repeats: 3
+prompts: questions
+tasks: {source: search_questions}
+policy: {backend: vllm, model: "???"}
+context: {rubric: search, every: 4}
+limits: {steps: 50}
+arms:
+  none: {context: {strategy: none}}
+  rubric: {context: {strategy: rubric}}
