@@ -158,7 +158,7 @@ class PricesConfig(Section):
 
     @property
     def are_set(self) -> bool:
-        return bool(self.input or self.cached or self.output)
+        return bool(self.input or self.output)
 
 
 class HelperConfig(PolicyConfig):

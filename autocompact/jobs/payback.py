@@ -32,5 +32,5 @@ def payback_table(
 
 def _name(prices: PricesConfig) -> str:
     if not prices.are_set:
-        raise UserError("all prices are 0: set prices.preset, or prices.cached and prices.output")
+        raise UserError("all prices are 0: set prices.preset, or prices.input and prices.output")
     return prices.preset or f"cached {prices.cached_rate:g}, output {prices.output:g}"
