@@ -82,7 +82,11 @@ def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path):
     assert_same_weights(tmp_path / "resumed", model)
 
 
-@pytest.mark.parametrize("switch", [{"lora_rank": 2}, {"offload_optimizer": True}], ids=min)
+@pytest.mark.parametrize(
+    "switch",
+    [{"lora_rank": 2}, pytest.param({"offload_optimizer": True}, marks=pytest.mark.slow)],
+    ids=min,
+)
 def test_a_checkpoint_moves_between_one_process_and_two_ranks(tmp_path, switch):
     def local_learner():
         model = tiny_model(moe=True)
@@ -135,6 +139,7 @@ def test_in_bf16_small_steps_add_up_and_rotary_frequencies_stay_exact(tmp_path):
         assert [ranks.update(random_batch(seed)) for seed in (1, 2)] == results
 
 
+@pytest.mark.slow
 def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):
     def decide(entries):
         if len(judge.requests) == 25:

@@ -68,7 +68,10 @@ def reject_traps(entries):
     return ruling("compact") if proposal["point"] == "trigger" else corrected(bash("git status -s"))
 
 
-@pytest.mark.parametrize(("api", "backend"), [("responses", "vllm"), ("chat", "chat")])
+@pytest.mark.parametrize(
+    ("api", "backend"),
+    [("responses", "vllm"), pytest.param("chat", "chat", marks=pytest.mark.slow)],
+)
 def test_real_tasks_yield_every_kind_and_no_rejected_command_runs(
     tmp_path, serve, qwen, api, backend
 ):

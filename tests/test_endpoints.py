@@ -88,7 +88,7 @@ def test_a_chat_episode_compacts_and_is_priced(evaluate, tmp_path):
     assert not {"temperature", "max_tokens"} & requests[0].keys()
     arm = the_arm(tmp_path)
     assert (code, arm["episodes"], arm["solved"], arm["compacted"]) == (0, 1, 1, 1)
-    cached = 0 + 520 + 620 + 500
+    cached = 0 + 520 + 620 + 600  # The first turn is carried, so it is still a hit.
     assert arm["cost_usd"] == pytest.approx(((2450 - cached) * 10 + cached + 80 * 100) / 1e6)
     assert arm["billed_usd"] == pytest.approx((2350 * 10 + 100 + 80 * 100) / 1e6)
     [prediction] = read_lines(tmp_path / "run/preds.jsonl")
@@ -111,9 +111,11 @@ def test_broken_chat_calls_run_nothing_and_leave_a_valid_history(evaluate, tmp_p
 def test_the_endpoint_s_count_drives_forced_compaction(evaluate, tmp_path):
     answers = [chat_response(bash("true")), chat_response(FIX, prompt_tokens=5000)]
     answers += [chat_response(content=SUMMARY), chat_response(SUBMIT)]
-    evaluate(answers, "context.force_at=4000")
+    evaluate(answers, "context.force_at=4000", "context.keep_turns=0")
     [episode] = read_episodes(tmp_path / "run")
     assert [compaction.trigger for compaction in episode.compactions] == ["forced"]
+    # The estimate was far too low. What no request for a summary can hold is carried instead.
+    assert episode.rewrites[0].after[:-1] == episode.rewrites[0].before
 
 
 def test_a_refused_key_stops_the_job_and_is_written_nowhere(

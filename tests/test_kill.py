@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+import pytest
 from support import AUTOCOMPACT, PRACTICE, RULE_JUDGE, read_json, read_lines
 
 from autocompact.runner.folder import journal_paths, read_episodes
@@ -22,6 +23,7 @@ def whole_lines(run):
     return {path: path.read_bytes().rpartition(b"\n")[0] for path in journal_paths(run)}
 
 
+@pytest.mark.slow
 def test_a_killed_collection_loses_nothing_and_ends_as_an_unbroken_one(tmp_path):
     command = [AUTOCOMPACT, "run", "collect", *PRACTICE, "tasks.limit=40", "concurrency=8"]
     command += RULE_JUDGE

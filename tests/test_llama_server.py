@@ -73,6 +73,7 @@ def llama_server(smollm, tmp_path):
             server.kill()
 
 
+@pytest.mark.slow
 def test_an_evaluation_runs_against_llama_server(llama_server, tmp_path):
     tasks = write_rows(tmp_path / "tasks.jsonl", task_row(), task_row(instance_id="again"))
     words = [f"out={tmp_path}/run", f"tasks.source={tasks}", "limits.steps=5", "prices.input=1"]

@@ -51,12 +51,14 @@ def inner_tests(tmp_path, *arguments):
 
 
 @pytest.mark.timeout(1800)
-def test_zero3_annotation_and_one_kill_of_each_kind(tmp_path):
+def test_zero3_and_one_kill_of_each_kind(tmp_path):
     inner_tests(tmp_path, "tests/on_ray.py", "tests/on_cluster.py")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(6000)
-@pytest.mark.parametrize("name", ["kill", "replicas", "images", "doctor", "quickstart"])
+@pytest.mark.parametrize(
+    "name", ["kill", "replicas", "images", "doctor", "quickstart", "annotation", "offload"]
+)
 def test_on_a_cluster(tmp_path, name):
-    inner_tests(tmp_path, "-m", "slow", "-k", name, "tests/on_cluster.py")
+    inner_tests(tmp_path, "-m", "slow", "-k", name, "tests/on_ray.py", "tests/on_cluster.py")

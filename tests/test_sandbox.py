@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import signal
 import socket
 from pathlib import Path
 
@@ -25,12 +26,19 @@ def task(request):
 
 
 @pytest.fixture
+def nohup():
+    former = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGHUP, former)
+
+
+@pytest.fixture
 async def sandbox(backend):
     async with sandboxes(backend, cpus=1, memory_gb=0.25, processes=64).open(IMAGE_TASK) as opened:
         yield opened.sandbox
 
 
-async def test_each_command_has_a_fresh_shell_and_files_and_processes_last(backend, task):
+async def test_each_command_has_a_fresh_shell_and_files_and_processes_last(nohup, backend, task):
     async with sandboxes(backend).open(task) as workspace:
         sandbox = workspace.sandbox
         await bash(sandbox, 5, "export A=1; echo kept > f; cd /tmp; (sleep 0.2; echo late > g) &")

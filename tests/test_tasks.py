@@ -125,7 +125,13 @@ def test_each_set_loads_by_its_name_or_its_hub_id(hub):
 
 @pytest.mark.parametrize("source", ["swe_bench_verified", "SWE-bench/SWE-bench_Verified"])
 def test_training_on_verified_is_refused(hub, tmp_path, capsys, source):
-    words = ["run", "grpo_swegym", "cluster.device=cpu", f"out={tmp_path}/run"]
+    words = [
+        "run",
+        "grpo_swegym",
+        "cluster.device=cpu",
+        "policy.model=practice_base",
+        f"out={tmp_path}/run",
+    ]
     assert main([*words, f"tasks={{source: {source}, limit: 1}}"]) == 2
     assert "swe_bench_verified: astropy__astropy-12907." in capsys.readouterr().err
 

@@ -71,11 +71,10 @@ class Window:
         latest = turns[-1] if turns else []
         earlier = context[: len(context) - len(latest)]
         cap = self._config.observation_limit
-        # Only the latest turn can have passed the ceiling. The model has not seen its results
-        # yet, so cutting them rewrites nothing.
+        # The model has not seen the latest results yet, so cutting them rewrites nothing.
         while (excess := self._ruler.size([*earlier, *latest, request]) - room) > 0:
-            if not latest:
-                return None
+            if not latest:  # Where sizes are estimates, earlier turns may be too long as well.
+                return self.summary_context(earlier) if turns else None
             sizes = [self._ruler.count(m.content) for m in latest if m.role == "tool"]
             cap = min(cap, max(sizes, default=0)) - max(1, excess // max(1, len(sizes)))
             latest = [self._cut(message, cap) for message in turns[-1]] if cap > 0 else []
@@ -92,10 +91,11 @@ class Window:
             text = f"{SUMMARY_HEADING}\n{text}"
         content = self._prompts.carried_summary.replace("{summary}", text)
         summary = Message("user", "compressor", content)
+        known = set(seen)
         # The new summary takes the place of older ones, and of the turn that asked for it.
         turns = split_turns([m for m in context if (m.role, m.author) != ("user", "compressor")])[1]
         turns = [turn for turn in turns if not only_compacts(turn[0])]
-        unseen = bool(turns) and not set(turns[-1]) <= set(seen)  # Then nothing else holds it.
+        unseen = sum(not known.issuperset(turn) for turn in turns)  # Nothing else holds them.
         for kept in range(min(len(turns), max(self._strategy.keep_turns, unseen)), -1, -1):
             rebuilt = self._strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
             if rebuilt[-1] is summary:

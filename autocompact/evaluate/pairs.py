@@ -13,8 +13,9 @@ ByTask = Mapping[str, float]
 
 
 def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:
-    """Each arm less each later one, over the tasks that they share."""
-    for (name, arm), (other_name, other) in combinations(arms.items(), 2):
+    """Each arm less each that solves fewer, over the tasks that they share. The best come first."""
+    ranked = sorted(arms.items(), key=lambda named: -fmean(named[1].solved().values()))
+    for (name, arm), (other_name, other) in combinations(ranked, 2):
         budgets = [budget for budget in arm.budgets if budget in other.budgets]
         keys = [(None, ""), *((budget, reading) for budget in budgets for reading in READINGS)]
         solved, *curve = _paired([(arm.solved(*key), other.solved(*key)) for key in keys])

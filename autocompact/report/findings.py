@@ -15,35 +15,24 @@ def findings(comparison: Comparison) -> list[str]:
 
 def answer(comparison: Comparison) -> Iterator[str]:
     """The best arm, against the next best."""
-    ranked = sorted(comparison.arms, key=lambda name: -comparison.arms[name]["solved"])
-    if not ranked:
+    if not (arms := comparison.arms):
         return
-    arm = comparison.arms[best := ranked[0]]
+    pair = next(iter(comparison.differences), None)
+    arm = arms[best := pair["arm"] if pair else max(arms, key=lambda name: arms[name]["solved"])]
     cost = f", for {tables.usd(arm['cost_usd'])} an episode" if arm["cost_usd"] else ""
     yield f"{best} solves {tables.rate(arm, 'solved')} of {arm['tasks']:,d} tasks{cost}."
-    for pair in comparison.differences:
-        if {pair["arm"], pair["against"]} == set(ranked[:2]):
-            yield from _against(pair, 1 if pair["arm"] == best else -1, ranked[1])
-
-
-def _against(pair: dict[str, Any], sign: int, other: str) -> Iterator[str]:
-    solved, cost = _facing(pair["solved"], sign), _facing(pair["cost_usd"], sign)
-    spent = f" and {tables.difference(cost, tables.signed_usd)}" if cost and cost["mean"] else ""
-    yield f"Against {other}, the next best, that is {tables.difference(solved)} points{spent}."
-    if not _side(solved):
+    if not pair:
+        return
+    gain, spent = tables.difference(pair["solved"]), pair["cost_usd"]
+    cost = f" and {tables.signed_usd(spent['mean'])}" if spent and spent["mean"] else ""
+    yield f"Against {pair['against']}, the next best, that is {gain} points{cost}."
+    if not _side(pair["solved"]):
         yield "The difference in solve rate may be chance."
-    if sides := Counter(_side(_facing(at["work_tree"], sign)) for at in pair["budgets"]):
+    if sides := Counter(_side(at["work_tree"]) for at in pair["budgets"]):
         yield (
             f"For the same money it is ahead at {sides[1]} of {sides.total()} budgets, behind at "
             f"{sides[-1]}, and within chance at {sides[0]}."
         )
-
-
-def _facing(found: dict[str, Any] | None, sign: int) -> dict[str, Any] | None:
-    if not found:
-        return None
-    interval = sorted(sign * end + 0.0 for end in found["interval"] or ())
-    return {"mean": sign * found["mean"] + 0.0, "interval": interval}
 
 
 def _side(found: dict[str, Any] | None) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
-from autocompact.episode import ProbeVerdict
+from autocompact.episode import ProbeVerdict, Reason
 from autocompact.evaluate.summary import READINGS
 from autocompact.report.comparison import Comparison
 
@@ -99,9 +99,13 @@ def cost_table(arms: Mapping[str, Summary]) -> Table:
             "dependency": _plain("dependency", ",.0f"),
             "seconds": _plain("seconds", ",.1f"),
             "median seconds": _plain("median_seconds", ",.1f"),
-            "endings": lambda arm: ", ".join(f"{k} {n}" for k, n in arm["endings"].items()),
         },
     )
+
+
+def endings_table(arms: Mapping[str, Summary]) -> Table:
+    endings = {name: arm["endings"] for name, arm in arms.items()}
+    return _table(endings, {reason: _plain(reason, ",d") for reason in get_args(Reason)})
 
 
 def behaviour_table(arms: Mapping[str, Summary]) -> Table:

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import shlex
+import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from autocompact.config import SandboxConfig
@@ -64,6 +66,18 @@ async def open_process(
                     await asyncio.to_thread(process.wait)
 
 
+def _default_signals() -> list[str]:
+    """Under `nohup` or `&` some are ignored, and a task's tests must not inherit that."""
+    inherited = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
+    return _resetter() if signal.SIG_IGN in map(signal.getsignal, inherited) else []
+
+
+@cache
+def _resetter() -> list[str]:
+    command = ["env", "--default-signal"]  # From coreutils 8.31 on.
+    return [] if subprocess.run([*command, "true"], capture_output=True).returncode else command
+
+
 def _start(
     arguments: list[str], channel: int, group: Path | None, config: SandboxConfig
 ) -> subprocess.Popen[bytes]:
@@ -73,6 +87,7 @@ def _start(
         join = f"echo 0 >{shlex.quote(str(group / 'tasks'))} && " if group else ""
         arguments = ["unshare", "-Urm", "sh", "-c", join + script, "sh", *arguments]
     try:
+        arguments = [*_default_signals(), *arguments]
         with some_cpus(config.cpus):
             return subprocess.Popen(
                 arguments,

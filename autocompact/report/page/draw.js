@@ -13,7 +13,9 @@ function element(tag, properties = {}, ...children) {
 function draw(place, plot) {
   const fitted = { width: "container", autosize: { type: "fit-x", contains: "padding" } };
   const options = { actions: false, renderer: "svg" };
-  return vegaEmbed(place, { ...plot, ...fitted, background: null }, options);
+  const columns = Math.max(2, Math.floor(place.clientWidth / 140));
+  const config = { ...plot.config, legend: { ...plot.config.legend, columns } };
+  return vegaEmbed(place, { ...plot, ...fitted, config, background: null }, options);
 }
 
 // A plot in a closed section has no width yet.

@@ -153,8 +153,8 @@ async function drawSawtooth(pane, episode, extent) {
       turn = item.turn;
       if (item.purpose !== "compress") points.push({ turn, tokens: item.input, phase: item.phase });
     } else if (item.trigger) {
-      firings.push({ turn, tokens: item.before, trigger: item.trigger });
-      points.push({ turn, tokens: item.before }, { turn, tokens: item.after });
+      firings.push({ turn: turn + 1, tokens: item.before, trigger: item.trigger });
+      points.push({ turn: turn + 1, tokens: item.before }, { turn: turn + 1, tokens: item.after });
     }
   }
   if (!points.length) return;
