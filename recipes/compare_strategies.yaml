@@ -23,3 +23,4 @@ arms:
   guideline: {context: {strategy: guideline}}
   guideline_observation: {context: {strategy: guideline, compress: observation}}
   learned: {context: {strategy: learned}}
+  summary_ignored: {context: {strategy: summary_ignored}}

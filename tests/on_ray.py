@@ -10,7 +10,8 @@ import ray
 import torch
 from exact import exact_gradient, random_batch
 from judge_server import JudgeServer, revised, ruling
-from support import PRACTICE, actors, make_config, read_json, read_lines, tiny_model
+from support import PRACTICE, actors, make_config, read_json, read_lines, tiny_model, write_rows
+from test_acon import Models, code_task
 from transformers import AutoModelForCausalLM
 
 from autocompact.cli import main
@@ -171,3 +172,29 @@ def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):
     assert on_ray == [pytest.approx(update, rel=1e-3) for update in local]
     check = read_json(tmp_path / "ray/summary.json")["check"]
     assert (check["episodes"], check["errors"]) == (2, 0)
+
+
+@pytest.mark.slow
+def test_an_evaluation_with_budgets_and_a_compressor_is_the_same_as_on_one_machine(tmp_path, serve):
+    url, tasks = serve(Models()), write_rows(tmp_path / "tasks.jsonl", *map(code_task, range(4)))
+    (tmp_path / "tuned.yaml").write_text("{version: 2, history: Keep every code., observation: ''}")
+    words = ["run", "evaluate", f"tasks.source={tasks}", "prices.output=50000", "repeats=2"]
+    words += [f"policy={{backend: chat, model: agent, url: '{url}'}}"]
+    words += [f"compressor={{backend: chat, model: compressor, url: '{url}'}}"]
+    words += [
+        f"context={{strategy: guideline, history_tokens: 400, guideline: {tmp_path}/tuned.yaml}}"
+    ]
+    words += ["evaluation.budgets=[1, 2, 100]"]
+    assert (
+        main([*words, *ON_RAY, f"out={tmp_path}/ray"]) == main([*words, f"out={tmp_path}/one"]) == 0
+    )
+    on_ray, local = (
+        read_json(tmp_path / n / "summary.json")["arms"]["default"] for n in ("ray", "one")
+    )
+    assert [(at["work_tree"], at["ungraded"]) for at in on_ray["budgets"]] == [
+        (0, 0),
+        (0, 0),
+        (1, 0),
+    ]
+    assert on_ray["budgets"] == local["budgets"] and on_ray["compacted"] == 1
+    assert next(read_episodes(tmp_path / "ray")).interims

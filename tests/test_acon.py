@@ -47,7 +47,7 @@ class Models:
             [code, *_] = [*re.findall(r"code (\d+)", json.dumps(messages)), "0"]
             return bash(f"echo {code} >answer"), SUBMIT
         if len(messages) == 2:
-            return [bash("cat clue; seq 150")]
+            return [bash("cat clue; touch seen; seq 150")]
         return [bash(f"echo log {2 if 'log 1' in messages[-1]['content'] else 1}; seq 150")]
 
     def compressor(self, messages):
@@ -62,22 +62,23 @@ class Models:
         return "The code matters."
 
 
+def code_task(number):
+    check = f'print("PASSED" if open("answer").read().strip() == "{number}" else "FAILED", "c")'
+    patch = f"--- /dev/null\n+++ b/check.py\n@@ -0,0 +1 @@\n+{check}\n"
+    made = task_row(instance_id=f"t{number}", test_patch=patch, FAIL_TO_PASS=["c"])
+    made["local_env"]["files"] = {"clue": f"code {number}\n"}
+    return made
+
+
 @pytest.fixture
 def acon(serve, tmp_path):
-    def row(number):
-        check = f'print("PASSED" if open("answer").read().strip() == "{number}" else "FAILED", "c")'
-        patch = f"--- /dev/null\n+++ b/check.py\n@@ -0,0 +1 @@\n+{check}\n"
-        made = task_row(instance_id=f"t{number}", test_patch=patch, FAIL_TO_PASS=["c"])
-        made["local_env"]["files"] = {"clue": f"code {number}\n"}
-        return made
-
     def run(recipe, *overrides):
         words = ["run", recipe, f"out={tmp_path}/run", f"tasks.source={tasks}"]
         for role, model in (("policy", "agent"), ("compressor",) * 2, ("optimizer",) * 2):
             words += [f"{role}={{model: {model}, url: '{url}'}}"]
         return main([*words, "context.history_tokens=400", *overrides])
 
-    tasks = write_rows(tmp_path / "tasks.jsonl", *map(row, range(101, 109)))
+    tasks = write_rows(tmp_path / "tasks.jsonl", *map(code_task, range(101, 109)))
     run.models = Models()
     url = serve(run.models)
     return run

@@ -115,7 +115,7 @@ def test_the_endpoint_s_count_drives_forced_compaction(evaluate, tmp_path):
     [episode] = read_episodes(tmp_path / "run")
     assert [compaction.trigger for compaction in episode.compactions] == ["forced"]
     # The estimate was far too low. What no request for a summary can hold is carried instead.
-    assert episode.rewrites[0].after[:-1] == episode.rewrites[0].before
+    assert episode.rewrites[0].after[2:-1] == episode.rewrites[0].before[-2:]
 
 
 def test_a_refused_key_stops_the_job_and_is_written_nowhere(

@@ -79,7 +79,10 @@ def test_an_evaluation_runs_against_llama_server(llama_server, tmp_path):
     words = [f"out={tmp_path}/run", f"tasks.source={tasks}", "limits.steps=5", "prices.input=1"]
     words += [f"policy={{backend: chat, model: smollm, url: '{llama_server}', temperature: 0.7}}"]
     words += ["context={window: 2048, reply_tokens: 64, summary_tokens: 48}", "concurrency=1"]
-    words += ["arms={plain: {}, forced: {context: {strategy: threshold, force_at: 900}}}"]
+    words += ["arms={plain: {}, forced: {context: {strategy: threshold, force_at: 1000}}}"]
+    words += ["arms.rubric.context={strategy: rubric, every: 3, backstop: 1, probe_tokens: 40}"]
+    words += ["arms.guideline.context={strategy: guideline, history_tokens: 200}"]
+    words += ["compressor.reply_tokens=40"]
     assert main(["run", "evaluate", *words]) == 0
     for arm in read_json(tmp_path / "run/summary.json")["arms"].values():
         assert (arm["episodes"], arm["errors"]) == (2, 0)

@@ -146,6 +146,14 @@ def test_exports_keep_text_as_text(report):
     assert FORMULA in ElementTree.parse(plots[0]).getroot().itertext()
 
 
+def test_an_export_replaces_only_an_earlier_one(runs, tmp_path):
+    words = ["report", runs[0], "--output", str(tmp_path / "notes.html")]
+    assert main(words) == main(words) == 0
+    (tmp_path / "notes.md").write_text("mine")
+    assert main(words) == 2
+    assert (tmp_path / "notes.md").read_text() == "mine"
+
+
 def test_a_training_run_shows_its_curves_and_the_learner_s_own_advantages(training, browser):
     page = open_page(browser, training / "report.html")
     expect(page.locator("figure[data-name=reward] svg")).to_be_visible()

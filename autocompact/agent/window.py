@@ -39,7 +39,8 @@ class Window:
     def check_opening(self, task: str) -> None:
         size = self._ruler.size(self._opening)
         if size >= self.trigger:
-            key = "force_at" if self.trigger == self._threshold else "window"
+            causes = {self._strategy.backstop: "backstop", self._threshold: "force_at"}
+            key = causes.get(self.trigger, "window")
             raise UserError(
                 f"context.{key}={getattr(self._config, key)} leaves no room to work on {task}: "
                 f"its prompt takes {size} tokens, and must stay under {max(self.trigger, 0)}"

@@ -61,6 +61,9 @@ class Strategy:
         """What it reads from files. A run is not resumed with other ones."""
         return None
 
+    def load(self) -> None:
+        """Called before the job's first episode, so that a missing model shows at once."""
+
     async def after_step(self, state: State) -> Sequence[Message] | Summarize | None:
         """A new context, a request for a summary, or None to go on."""
         return None

@@ -7,11 +7,14 @@ from unittest.mock import patch
 
 from autocompact.compaction.base import State
 from autocompact.compaction.history import HistoryCompressor
-from autocompact.compaction.side_models import with_model
+from autocompact.compaction.side_models import loaded, with_model
 
 
 class LlmLingua(HistoryCompressor):
     needs = {"llmlingua": "llmlingua"}
+
+    def load(self) -> None:
+        loaded(_load, self.config.llmlingua_model)
 
     async def shorten(self, state: State, history: str) -> str:
         def compress(model: Any) -> str:
@@ -24,6 +27,8 @@ class LlmLingua(HistoryCompressor):
 def _load(name: str) -> Any:
     from llmlingua import PromptCompressor
 
+    if not any(family in name for family in ("bert-base-multilingual-cased", "xlm-roberta-large")):
+        raise ValueError("LLMLingua-2 knows its two models by their names, and this is neither")
     # It would count in GPT-3.5's vocabulary, which it downloads, and which raises on a text that
     # holds <|endoftext|>. Its own model's vocabulary serves as well.
     with patch("tiktoken.encoding_for_model"):

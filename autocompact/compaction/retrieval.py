@@ -3,7 +3,7 @@
 from typing import Any
 
 from autocompact.compaction.base import State, Strategy, as_text, joined
-from autocompact.compaction.side_models import with_model
+from autocompact.compaction.side_models import loaded, with_model
 from autocompact.config import ContextConfig
 from autocompact.episode import Message
 
@@ -14,6 +14,9 @@ class Retrieval(Strategy):
     def __init__(self, config: ContextConfig) -> None:
         super().__init__(config)
         self._vectors: list[Any] = []  # One for each turn of the history.
+
+    def load(self) -> None:
+        loaded(_load, self.config.embedding_model)
 
     async def after_step(self, state: State) -> list[Message] | None:
         *earlier, last = state.history

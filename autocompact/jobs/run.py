@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from autocompact.collect.judge import check_judge
+from autocompact.compaction import find_strategy
 from autocompact.config import Config, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
@@ -69,6 +70,7 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
             origins[Path(config.out, "model")] = policy
             if tasks:
                 check_room(replace(config, policy=policy), tasks)
+                find_strategy(config.context.strategy)(config.context).load()
     return task_sets
 
 

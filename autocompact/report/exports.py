@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autocompact.config import Config
+from autocompact.errors import UserError
 from autocompact.evaluate.summary import READINGS
 from autocompact.files import write_atomically
 from autocompact.report import plots, tables
@@ -18,6 +19,7 @@ from autocompact.tracking import start_wandb
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
 _PLOT_WIDTH = 420
+_HEADING_BYTES = 20  # So far, all tables of one format are alike.
 
 
 def export_report(report: Report) -> Iterator[Path]:
@@ -29,8 +31,11 @@ def export_report(report: Report) -> Iterator[Path]:
     }
     for suffix, text in {".csv": as_csv(arms), ".md": as_markdown(tables.arms_table(arms))}.items():
         if arms:
-            write_atomically(report.path.with_suffix(suffix), text.encode(errors="replace"))
-            yield report.path.with_suffix(suffix)
+            path, content = report.path.with_suffix(suffix), text.encode(errors="replace")
+            if path.exists() and not path.read_bytes().startswith(content[:_HEADING_BYTES]):
+                raise UserError(f"{path} is not a report's table, and would be overwritten")
+            write_atomically(path, content)
+            yield path
     drawn = plots.budget_curves(report.comparison) | plots.firing_plots(report.comparison)
     for name, results in report.others.items():
         drawn |= {f"{name}.{key}": plot for key, plot in plots.training_curves(results).items()}
