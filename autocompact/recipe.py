@@ -132,6 +132,8 @@ def _with_preset(prices: dict[str, Any]) -> dict[str, Any]:
         return prices
     path = find(str(prices["preset"]), "configs/prices", ".yaml")
     preset: Any = OmegaConf.to_container(read_yaml(path))
+    if not preset.keys() >= {"input", "output"}:
+        raise UserError(f"{path} must set `input` and `output`")
     if prices.keys() & {"input", "cached", "output"}:  # They are no longer the source's.
         preset |= {"source": "", "date": ""}
     return {**preset, **prices}

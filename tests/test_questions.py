@@ -56,7 +56,7 @@ def test_the_bundled_questions_and_a_plain_file_grade(tmp_path, capsys, source, 
 
 async def test_mathematics_is_compared_by_value_and_in_a_sandbox(tmp_path):
     right = ["\\frac{3}{4}", "9\\sqrt{3}", 115, "x^2-1", "\\frac{1}{3}", 2, 5]
-    given = ["0.75", "$\\sqrt{243}$", "\\boxed{115}", "(x-1)(x+1)", "0.3", "-2"]
+    given = ["0.75", "$\\sqrt{243}$", "\\boxed{115}", "(x-1)(x+1)", "0.3", "-2", "9^{9^{9^9}}"]
     write_rows(tmp_path / "q.jsonl", *({"question": f"{a}?", "answer": a} for a in right))
     (tmp_path / "set.yaml").write_text("{questions: q.jsonl, maths: true, per_task: 7}")
     [task] = load_tasks(TasksConfig(str(tmp_path / "set.yaml")))
@@ -70,7 +70,8 @@ async def test_mathematics_is_compared_by_value_and_in_a_sandbox(tmp_path):
 
 def test_scores_by_hand():
     assert f1("the Lake Merrow", "merrow, lake and river") == pytest.approx(2 * 0.5 / 1.5)
-    assert f1("green", "") == 0
+    assert f1("green", "") == f1("1.5", "15") == f1("-2", "2") == f1("1/2", "12") == 0
+    assert f1("8,300 St. Anne's", "8300 st anne\N{RIGHT SINGLE QUOTATION MARK}s.") == 1
     assert given_answers("a\n\nc\n", 3) == ["a", "", "c"]
     assert given_answers("\n1.5\n\n2. 7\n", 2) == ["1.5", "7"]
 

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -15,12 +15,14 @@ from msgspec.structs import replace
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.environments.workspace import SECONDS
 from autocompact.episode import Grade
-from autocompact.errors import UserError
+from autocompact.errors import InfrastructureError, UserError
+from autocompact.sandbox.base import Sandbox
 from autocompact.tasks.questions import ANSWER_FILE
 from autocompact.tasks.task import Answers, InlineFiles, Task
 
-_ANSWER_BYTES = 1 << 16
-# It evaluates what the model wrote, so it runs in a sandbox. It prints the verdicts last.
+_ANSWER_BYTES, _OUTPUT_BYTES = 1 << 16, 1 << 22
+_PUNCTUATION = re.compile(r"((?<=\d)[./](?=\d)|(?<!\S)-(?=\d))|[^\w\s]|_")
+# It evaluates what the model wrote, so it runs in a sandbox.
 _MATHS = """\
 import json, sys
 sys.path.append(sys.argv[1])
@@ -28,8 +30,9 @@ from math_verify import parse, verify
 def read(text):
     return parse(text if "$" in text or "boxed" in text else f"${text}$")
 pairs = json.load(sys.stdin)
-verdicts = [any(verify(read(a), read(text)) for a in right) for right, text in pairs]
-print("\\n" + json.dumps(verdicts))
+print("ready", flush=True)
+for right, text in pairs:
+    print("verdict", any(verify(read(a), read(text)) for a in right), flush=True)
 """
 
 
@@ -45,12 +48,8 @@ async def grade_answers(task: Task, answers: Answers, patch: bytes, sandboxes: S
         text = (await workspace.sandbox.run(command, SECONDS, _ANSWER_BYTES)).text
         pairs = list(zip(answers.accepted, given_answers(text, len(answers.accepted)), strict=True))
         if libraries:
-            # With -I, no module that the patch has added is imported.
-            command = shlex.join(["python", "-I", "-c", _MATHS, libraries])
-            result = await workspace.sandbox.run(
-                command, SECONDS, 1 << 16, json.dumps(pairs).encode()
-            )
-            exact = overlap = json.loads(result.expect("math-verify").splitlines()[-1])
+            exact = await _as_mathematics(workspace.sandbox, libraries, pairs)
+            overlap = [float(won) for won in exact]
         else:
             exact = [any(_words(a) == _words(given) for a in right) for right, given in pairs]
             overlap = [max(f1(a, given) for a in right) for right, given in pairs]
@@ -60,6 +59,19 @@ async def grade_answers(task: Task, answers: Answers, patch: bytes, sandboxes: S
     ]
     scores = {"exact_match": fmean(exact), "f1": fmean(overlap)}
     return Grade(all(exact), "\n".join(lines), all(exact), scores=scores)
+
+
+async def _as_mathematics(
+    sandbox: Sandbox, libraries: str, pairs: list[tuple[list[str], str]]
+) -> list[bool]:
+    """An answer that exhausts the time or the memory is wrong, and so are those after it."""
+    command = shlex.join(["python", "-I", "-c", _MATHS, libraries])  # No module of the patch's.
+    seconds = 60 + 10 * len(pairs)
+    result = await sandbox.run(command, seconds, _OUTPUT_BYTES, json.dumps(pairs).encode())
+    if "ready\n" not in result.text:
+        raise InfrastructureError(f"math-verify did not start: {result.text[-500:]}")
+    said = re.findall(r"(?m)^verdict (True|False)$", result.text)
+    return [said[number : number + 1] == ["True"] for number in range(len(pairs))]
 
 
 def given_answers(text: str, count: int) -> list[str]:
@@ -79,8 +91,8 @@ def f1(right: str, given: str) -> float:
 
 
 def _words(text: str) -> Sequence[str]:
-    """As SQuAD compares: without case, punctuation or articles, unless nothing else is there."""
-    words = text.casefold().translate(str.maketrans("", "", string.punctuation)).split()
+    """Without case, punctuation or articles, as in SQuAD. But 1.5 is not 15, nor -2 2."""
+    words = _PUNCTUATION.sub(r"\1", unicodedata.normalize("NFKC", text).casefold()).split()
     return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
 
 
