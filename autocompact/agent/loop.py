@@ -95,8 +95,8 @@ class Agent:
         """What the strategy makes of the latest step."""
         if not self._episode.just_stepped:
             return None
-        tools = self._window, self._ruler, self._compressor, self._aside
-        state = StepState(self._config, self._journal, *tools)
+        means = self._window, self._ruler, self._compressor, self._aside
+        state = StepState(self._config, self._journal, *means)
         move = await self._strategy.after_step(state)
         if isinstance(move, Summarize):
             return move if move.after or not state.is_too_late() else None

@@ -1,6 +1,6 @@
 """LLMLingua-2: a token classifier keeps a share of the history's words."""
 
-from functools import partial
+import sys
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -33,5 +33,6 @@ def _load(name: str) -> Any:
     # holds <|endoftext|>. Its own model's vocabulary serves as well.
     with patch("tiktoken.encoding_for_model"):
         model = PromptCompressor(name, "cpu", {"trust_remote_code": False}, use_llmlingua2=True)
-    model.oai_tokenizer = SimpleNamespace(encode=partial(model.tokenizer.tokenize, verbose=False))
+    model.oai_tokenizer = SimpleNamespace(encode=model.tokenizer.tokenize)
+    model.tokenizer.model_max_length = sys.maxsize  # It cuts a text into pieces itself.
     return model

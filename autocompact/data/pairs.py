@@ -23,23 +23,14 @@ def write_pairs(run: Path, episodes: Iterable[Episode]) -> int:
 
 def _pairs(episode: Episode) -> Iterator[Example]:
     """A reply that was cut off, or that the agent never went on from, shows nothing."""
-    used = {
-        rewrite.calls: [
-            message.content for message in rewrite.after if message.author == "compressor"
-        ]
-        for rewrite in episode.rewrites
-    }
-    shown: list[str] = []
-    examples = []
-    for number, exchange in reversed([*enumerate(episode.exchanges, 1)]):
-        if exchange.call.purpose != "compress":
-            shown = []
-            continue
-        shown, reply = used.get(number, shown), exchange.reply
+    contexts = (rewrite.after for rewrite in episode.rewrites)
+    shown = {m.content for context in contexts for m in context if m.author == "compressor"}
+    for number, exchange in enumerate(episode.exchanges, 1):
+        call, reply = exchange.call, exchange.reply
         text = reply.content[after_thinking(reply.content) :].strip()
-        if text and not reply.problem and any(text in content for content in shown):
-            asked = [Turn(m.role, m.content) for m in episode.resolve(exchange.call.context)]
+        is_whole = call.purpose == "compress" and text and not reply.problem
+        if is_whole and any(text in content for content in shown):
+            asked = [Turn(m.role, m.content) for m in episode.resolve(call.context)]
             messages = [*asked, Turn("assistant", text, loss=True)]
             name, task = f"{episode.start.id}#{number}", episode.start.task
-            examples.append(Example(id=name, task=task, outcome="resolved", messages=messages))
-    return reversed(examples)
+            yield Example(id=name, task=task, outcome="resolved", messages=messages)
