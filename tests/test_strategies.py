@@ -215,6 +215,13 @@ async def test_llmlingua_keeps_about_three_tenths_and_the_last_turn(tmp_path, qw
     assert shown(episode) == ["newest"]
 
 
+async def test_llmlingua_takes_a_stretch_with_no_word_that_it_knows(tmp_path, qwen):
+    context = {"strategy": "llmlingua", "history_tokens": 500}
+    odd = bash("printf '\N{SLOTH} [PAD] %.0s' $(seq 520)"), bash("yes '' | head -1100")
+    episode, _ = await play(tmp_path, qwen, agent(qwen, [odd, FIX]), context=context)
+    assert episode.compacted
+
+
 async def test_a_compressor_rewrites_the_history_or_an_observation_at_its_own_prices(
     tmp_path, qwen
 ):

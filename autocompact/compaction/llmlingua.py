@@ -18,10 +18,22 @@ class LlmLingua(HistoryCompressor):
 
     async def shorten(self, state: State, history: str) -> str:
         def compress(model: Any) -> str:
-            found = model.compress_prompt(history, rate=self.config.keep_rate, force_tokens=["\n"])
+            text = _known_words(model.tokenizer, history)
+            found = model.compress_prompt(text, rate=self.config.keep_rate, force_tokens=["\n"])
             return str(found["compressed_prompt"])
 
         return await with_model(_load, self.config.llmlingua_model, compress)
+
+
+def _known_words(tokenizer: Any, text: str) -> str:
+    """The library drops the others too, but fails on a stretch that has nothing else."""
+    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    special, kept, place = set(tokenizer.all_special_ids), [], 0
+    for token, (start, stop) in zip(found["input_ids"], found["offset_mapping"], strict=True):
+        if token in special:
+            kept.append(text[place:start])
+            place = stop
+    return " ".join([*kept, text[place:]])
 
 
 def _load(name: str) -> Any:
@@ -33,6 +45,8 @@ def _load(name: str) -> Any:
     # holds <|endoftext|>. Its own model's vocabulary serves as well.
     with patch("tiktoken.encoding_for_model"):
         model = PromptCompressor(name, "cpu", {"trust_remote_code": False}, use_llmlingua2=True)
-    model.oai_tokenizer = SimpleNamespace(encode=model.tokenizer.tokenize)
+    model.oai_tokenizer = SimpleNamespace(
+        encode=lambda word: model.tokenizer.tokenize(word) or [word]
+    )
     model.tokenizer.model_max_length = sys.maxsize  # It cuts a text into pieces itself.
     return model
