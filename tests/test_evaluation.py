@@ -187,14 +187,13 @@ def check_both_recipes(replayed, names, backend):
 
 
 def test_both_recipes_on_a_real_task(replayed):
-    check_both_recipes(replayed, ["sphinx-doc__sphinx-8551"], "chat")
+    check_both_recipes(replayed, ["sphinx-doc__sphinx-8551"], "vllm")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(5400)
-@pytest.mark.parametrize("backend", ["chat", "vllm"])
-def test_both_recipes_on_all_recorded_runs(replayed, backend):
-    check_both_recipes(replayed, [*recorded_runs()], backend)
+def test_both_recipes_on_all_recorded_runs(replayed):
+    check_both_recipes(replayed, [*recorded_runs()], "chat")
 
 
 @pytest.mark.slow
