@@ -14,7 +14,7 @@ ByTask = Mapping[str, float]
 
 def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:
     """Each arm less each that solves fewer, over the tasks that they share. The best come first."""
-    ranked = sorted(arms.items(), key=lambda named: -fmean(named[1].solved().values()))
+    ranked = sorted(arms.items(), key=lambda named: _rank(named[1]))
     for (name, arm), (other_name, other) in combinations(ranked, 2):
         budgets = [budget for budget in arm.budgets if budget in other.budgets]
         keys = [(None, ""), *((budget, reading) for budget in budgets for reading in READINGS)]
@@ -31,6 +31,11 @@ def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:
             "cost_usd": cost,
             "budgets": [{"usd": usd, **{r: found[usd, r] for r in READINGS}} for usd in budgets],
         }
+
+
+def _rank(arm: Arm) -> tuple[float, float]:
+    """Among arms that solve as many, the cheaper is the better."""
+    return -fmean(arm.solved().values()), sum(episode.cost_usd for episode in arm.episodes)
 
 
 def _paired(pairs: list[tuple[ByTask, ByTask]]) -> list[dict[str, Any] | None]:
