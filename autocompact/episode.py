@@ -146,7 +146,13 @@ class Grade(Record, frozen=True):
     official: bool = False  # The verdict of SWE-bench's own rules, on the whole patch.
     ignored: tuple[str, ...] = ()  # Changed files that the reward leaves out.
     failed: tuple[str, ...] = ()  # Required tests that did not hold.
-    scores: dict[str, float] = {}  # Of answers to questions: `exact_match` and `f1`.
+    exact_match: float | None = None  # Both are means over a task's questions, if it has any.
+    f1: float | None = None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        both = {"exact_match": self.exact_match, "f1": self.f1}
+        return {name: score for name, score in both.items() if score is not None}
 
 
 class Interim(Record, frozen=True):

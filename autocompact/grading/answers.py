@@ -57,8 +57,8 @@ async def grade_answers(task: Task, answers: Answers, patch: bytes, sandboxes: S
         f"{'right' if won else 'wrong'}: {given!r}, for {' or '.join(map(repr, right))}"
         for won, (right, given) in zip(exact, pairs, strict=True)
     ]
-    scores = {"exact_match": fmean(exact), "f1": fmean(overlap)}
-    return Grade(all(exact), "\n".join(lines), all(exact), scores=scores)
+    solved = all(exact)
+    return Grade(solved, "\n".join(lines), solved, exact_match=fmean(exact), f1=fmean(overlap))
 
 
 async def _as_mathematics(
