@@ -346,6 +346,7 @@ def check_all_strategies(replayed, tmp_path, names, backend, *overrides):
         print(name, *figures, arm["behaviour"]["firings"], arm["solved"])
 
 
+@pytest.mark.slow
 def test_one_command_compares_all_strategies_on_a_recorded_run(replayed, tmp_path):
     shorter = "arms.threshold.context.force_at=6000", "context.every=5"
     check_all_strategies(replayed, tmp_path, ["sympy__sympy-21847"], "chat", *shorter)
