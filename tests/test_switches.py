@@ -167,7 +167,7 @@ def test_old_checkpoints_are_pruned_and_any_one_exports(tmp_path, lora, capsys):
 def test_the_controls_train_without_the_tool_and_with_forced_compaction(tmp_path):
     assert train(tmp_path / "none", "context.strategy=none") == 0
     assert "compact" not in str(next(read_episodes(tmp_path / "none")).start.tools)
-    assert train(tmp_path / "forced", "context={strategy: threshold, force_at: 70}") == 0
+    assert train(tmp_path / "forced", "context={strategy: threshold, force_at: 79}") == 0
     for update in read_lines(tmp_path / "forced/metrics.jsonl"):
         assert update["tokens_summary"] > 0 == update["chose_to_compact"] and update["gap"] < 1e-4
 
