@@ -9,7 +9,7 @@ from autocompact.config import Config
 from autocompact.cost import payback_calls
 from autocompact.episode import ASIDES, Message, ProbeVerdict, Purpose, Ruling, split_turns
 from autocompact.errors import UserError
-from autocompact.formats.calls import after_thinking
+from autocompact.formats.calls import without_thinking
 from autocompact.journal import Journal
 from autocompact.policies.base import Ruler
 from autocompact.policies.helper import Helper
@@ -60,8 +60,7 @@ class StepState:
 
     async def compress(self, instructions: str, text: str) -> str:
         answered = await self._call("compress", self._compressor.request(instructions, text))
-        reply = answered[1].content if answered else ""
-        return reply[after_thinking(reply) :].strip()
+        return without_thinking(answered[1].content) if answered else ""
 
     async def _call(
         self, purpose: Purpose, context: list[Message]

@@ -7,7 +7,7 @@ from msgspec import structs
 from autocompact.compaction import Strategy
 from autocompact.episode import Message, split_turns
 from autocompact.errors import UserError
-from autocompact.formats.calls import after_thinking
+from autocompact.formats.calls import without_thinking
 from autocompact.policies.base import Ruler, clip
 from autocompact.prompts import SUMMARY_HEADING, Prompts
 
@@ -85,7 +85,7 @@ class Window:
         self, context: Sequence[Message], seen: Sequence[Message], reply: Message
     ) -> list[Message] | None:
         """The context that follows a summary of `seen`, or None if the reply is not one."""
-        text = reply.content[after_thinking(reply.content) :].strip()
+        text = without_thinking(reply.content)
         if reply.calls or text.startswith("<tool_call>") or not text.removeprefix(SUMMARY_HEADING):
             return None
         if not text.startswith(SUMMARY_HEADING):

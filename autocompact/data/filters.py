@@ -5,7 +5,7 @@ from typing import Literal
 
 from autocompact.agent.window import only_compacts
 from autocompact.episode import Compaction, Episode, Exchange, Step
-from autocompact.formats.calls import after_thinking
+from autocompact.formats.calls import without_thinking
 from autocompact.prompts import SUMMARY_HEADING
 
 Drop = Literal[
@@ -22,7 +22,7 @@ def reply_fault(exchange: Exchange) -> Drop | None:
     """Such a reply stays in the context, since later replies were made from it."""
     reply, result = exchange.reply, exchange.result
     if isinstance(result, Compaction):
-        text = reply.content[after_thinking(reply.content) :].strip()
+        text = without_thinking(reply.content)
         whole = result.accepted and not reply.problem and text.startswith(SUMMARY_HEADING)
         return None if whole else "malformed_summary"
     return None if isinstance(result, Step) and not result.invalid else "malformed_request"

@@ -127,4 +127,8 @@ def after_thinking(text: str) -> int:
     return len(text) if end < 0 else end + len("</think>")
 
 
+def without_thinking(text: str) -> str:
+    return text[after_thinking(text) :].strip()
+
+
 PARSERS: tuple[Parser, ...] = (parse_xml, parse_hermes)

@@ -12,7 +12,6 @@ from autocompact.data.examples import find_examples
 from autocompact.errors import UserError
 from autocompact.evaluate.difficulty import check_other_run
 from autocompact.files import find, find_model
-from autocompact.optimize.optimizer import load_instructions
 from autocompact.prompts import load_prompts, load_protocol
 from autocompact.recipe import Job
 from autocompact.tasks.sources import find_source
@@ -127,6 +126,8 @@ def _check_strategy(config: Config, coming: Collection[Path]) -> None:
     if Path(context.guideline) not in coming:
         strategy.inputs()
     if config.job == "optimize":
+        from autocompact.optimize.optimizer import load_instructions
+
         load_instructions(config)
         if context.strategy != "guideline":
             raise UserError("an optimization needs context.strategy=guideline")

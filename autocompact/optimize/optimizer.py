@@ -13,7 +13,7 @@ from autocompact.cost import price
 from autocompact.episode import FORMAT_VERSION, Episode, Message
 from autocompact.errors import InfrastructureError, Stopped
 from autocompact.files import find, read_json, read_settings, write_json
-from autocompact.formats.calls import after_thinking
+from autocompact.formats.calls import without_thinking
 from autocompact.hashing import derive_seed
 from autocompact.policies.helper import Helper
 from autocompact.policies.load import load_helper, load_policy
@@ -71,7 +71,7 @@ class Optimizer:
                 nonlocal usd
                 reply = await helper.reply(request, derive_seed(config.seed, name, next(seeds)))
                 usd += price(reply.usage, self._prices)
-                text = reply.message.content[after_thinking(reply.message.content) :].strip()
+                text = without_thinking(reply.message.content)
                 if reply.message.problem or not text:
                     raise InfrastructureError("it is empty or cut off (see optimizer.reply_tokens)")
                 return text

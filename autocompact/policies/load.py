@@ -38,20 +38,19 @@ def load_policy(config: Config, sampler: Sampler | None = None) -> Policy:
 def load_helper(config: Config, helper: HelperConfig) -> tuple[Policy | None, HelperConfig]:
     """Its own model, if it has one, and its settings within the window that it really has."""
     if not helper.model:
-        window = min(helper.window, config.context.window)
-        return None, replace(helper, window=window, reply_tokens=_within(helper, window))
+        return None, _within(helper, config.context.window)
     if helper.backend == "local":
         from autocompact.models import read_limits
 
-        most = read_limits(helper.model)[0] or helper.window
-        window = min(helper.window, most)
-        helper = replace(helper, window=window, reply_tokens=_within(helper, window))
+        helper = _within(helper, read_limits(helper.model)[0] or helper.window)
     context = ContextConfig(window=helper.window)
     return load_policy(replace(config, policy=helper, context=context)), helper
 
 
-def _within(helper: HelperConfig, window: int) -> int | None:
-    return helper.reply_tokens and min(helper.reply_tokens, window // 2)
+def _within(helper: HelperConfig, most: int) -> HelperConfig:
+    window = min(helper.window, most)
+    reply_tokens = helper.reply_tokens and min(helper.reply_tokens, window // 2)
+    return replace(helper, window=window, reply_tokens=reply_tokens)
 
 
 def load_sampler(config: Config) -> Sampler:
