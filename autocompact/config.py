@@ -242,9 +242,15 @@ class GrpoConfig(Section):
 
 
 class LearnerConfig(Section):
-    micro_batch_tokens: Count = 8192  # Padded tokens per pass; a longer row goes alone.
+    micro_batch_tokens: Count = 32768  # Per pass, a shared prefix once. A longer row goes alone.
     max_grad_norm: Positive = 1.0
     gradient_checkpointing: bool = True
+    kept_attention_gb: NotNegative | None = None  # Not recomputed. Unset: 15% of the memory.
+    packing: bool = True  # Off: the plain path, which is transformers' own, one row at a time.
+    gpu_kernels: bool = (
+        False  # Attend in blocks, with cuDNN or else flash. See docs/performance.md.
+    )
+    compile: bool = False  # The layers, with torch.compile.
     checkpoint_every: Count = 10  # Updates between checkpoints.
     keep_checkpoints: Count = 2
     offload_optimizer: bool = False  # On Ray: keep the optimizer and gradients in host memory.

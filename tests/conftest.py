@@ -1,17 +1,15 @@
-import json
 import os
 import shutil
 from contextlib import ExitStack
-from importlib.metadata import distribution
 
 import pytest
 from hypothesis import HealthCheck, settings
 from images import CALC_IMAGE, build_calc, own_daemon
 from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, read_json, serving, shared
+from vocabulary import qwen_format
 
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
-from autocompact.formats.chat import ChatFormat
 from autocompact.formats.load import load_format
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
@@ -24,49 +22,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+@pytest.fixture(scope="session")
+def qwen():
+    return qwen_format("qwen3-coder")
 
 
 @pytest.fixture(scope="session")
-def qwen_backend():
-    """Qwen's real vocabulary, with Qwen3-Coder's control tokens at their real ids."""
-    from tokenizers import AddedToken, normalizers
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
-    added = json.loads(shared("qwen3-coder/tokenizer_config.json").read_text())
-    ranks = distribution("qwen-agent").locate_file("qwen_agent/utils/qwen.tiktoken")
-    backend = TikTokenConverter(str(ranks), QWEN_SPLIT, extra_special_tokens=[]).converted()
-    backend.normalizer = normalizers.NFC()
-    for number, token in added["added_tokens_decoder"].items():
-        backend.add_tokens(
-            [AddedToken(token["content"], special=token["special"], normalized=False)]
-        )
-        assert backend.token_to_id(token["content"]) == int(number)
-    return backend
-
-
-def qwen_format(backend, folder):
-    from transformers import PreTrainedTokenizerFast
-
-    template = json.loads(shared(f"{folder}/tokenizer_config.json").read_text())["chat_template"]
-    return ChatFormat(
-        PreTrainedTokenizerFast(
-            tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template
-        )
-    )
-
-
-@pytest.fixture(scope="session")
-def qwen(qwen_backend):
-    return qwen_format(qwen_backend, "qwen3-coder")
-
-
-@pytest.fixture(scope="session")
-def qwen_thinking(qwen_backend):
-    return qwen_format(qwen_backend, "qwen3-thinking")
+def qwen_thinking():
+    return qwen_format("qwen3-thinking")
 
 
 @pytest.fixture(scope="session")

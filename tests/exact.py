@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from autocompact.train.update import Batch, Row
+from autocompact.train.batch import Batch, Row
 
 
 def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2, kl=0.0):
@@ -14,6 +14,9 @@ def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2, kl=0.0):
         length, advantage = rng.randint(3, 14), rng.uniform(-2, 2)
         sampled = [False, *(rng.random() < 0.5 for _ in range(length - 2)), True]
         ids = [rng.randrange(32) for _ in sampled]
+        if made and rng.random() < 0.7:  # Often a prefix in common, and at times all of it.
+            known = rng.choice(made).ids[: rng.randint(1, length)]
+            ids[: len(known)] = known
         logprobs = [rng.uniform(-7, -2) * flag for flag in sampled]
         made.append(Row(ids, [advantage * flag for flag in sampled], logprobs, sampled, sampled))
     return Batch(made, sum(sum(row.current) for row in made) + 3, learning_rate, temperature, kl)

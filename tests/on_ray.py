@@ -20,10 +20,10 @@ from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
 from autocompact.runner.cluster import join_cluster
 from autocompact.runner.folder import read_episodes
+from autocompact.train.batch import Batch, Row
 from autocompact.train.learner import LocalLearner, trainable
 from autocompact.train.lora import merged_weights
 from autocompact.train.shards import load_state
-from autocompact.train.update import Batch, Row
 
 CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
 ON_RAY = ["runtime=ray", CLUSTER, "cluster={tensor_parallel: 1, episode_workers: 2}"]

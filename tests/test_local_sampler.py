@@ -11,8 +11,8 @@ from autocompact.config import LearnerConfig, PolicyConfig
 from autocompact.policies.local import LocalSampler
 from autocompact.policies.prefix_cache import PrefixCache
 from autocompact.policies.tokens import Request
+from autocompact.train.batch import Batch, Row
 from autocompact.train.learner import LocalLearner
-from autocompact.train.update import Batch, Row
 
 
 def request(session, prompt, seed=0, max_tokens=8, temperature=1.0, top_p=1.0):

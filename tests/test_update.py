@@ -10,33 +10,154 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import tiny_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
+from autocompact.train.attention import Layout, attend
+from autocompact.train.batch import PADDING, Batch, Row
+from autocompact.train.kernels import KERNELS, Cpu
 from autocompact.train.learner import LocalLearner
-from autocompact.train.update import PADDING, Batch, Row, micro_batch_loss, plan
+from autocompact.train.packing import pack, plan
+from autocompact.train.route import PACKED_MODELS, Route
+from autocompact.train.update import UpdateStep
 
 
-@settings(max_examples=12)
-@given(
-    seed=st.integers(0, 99), budget=st.integers(1, 80), moe=st.booleans(), recompute=st.booleans()
-)
-def test_the_gradient_is_exact_however_the_batch_is_cut(seed, budget, moe, recompute):
-    model, batch = tiny_model(moe), random_batch(seed)
+def gradient_of(model, batch, **settings):
+    result = LocalLearner(model, LearnerConfig(max_grad_norm=1e9, **settings)).update(batch)
+    return result, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def assert_fast_equals_plain(model, batch, **settings):
+    expected, plain = gradient_of(copy.deepcopy(model), batch, packing=False)
+    result, fast = gradient_of(model, batch, **settings)
+    assert (fast - plain).norm() <= 1e-5 * plain.norm()
+    assert result == pytest.approx(expected, rel=1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize("moe", [False, True])
+@pytest.mark.parametrize("packing", [False, True])
+def test_the_gradient_is_that_of_the_published_loss(moe, packing):
+    model, batch = tiny_model(moe), random_batch(moe)
     loss, expected, ratios = exact_gradient(copy.deepcopy(model), batch)
-    config = LearnerConfig(budget, max_grad_norm=1e9, gradient_checkpointing=recompute)
-    with patch("autocompact.train.update._CHUNK_LOGITS", 32 * budget):
-        result = LocalLearner(model, config).update(batch)
-    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    result, gradient = gradient_of(model, batch, packing=packing)
     assert (gradient - expected).norm() <= 1e-5 * expected.norm()
     assert result["loss"] == pytest.approx(loss, abs=1e-5)
     assert result["gap"] == pytest.approx(sum(abs(math.log(r)) for r in ratios) / len(ratios), 1e-4)
     assert min(ratios) < 2 < max(ratios)
 
 
-@pytest.mark.parametrize(("budget", "ranks"), [(100, 1), (1, 1), (100, 2)])
-def test_the_loss_is_a_mean_over_the_whole_batch(budget, ranks):
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 999),
+    budget=st.integers(1, 120),
+    moe=st.booleans(),
+    recompute=st.booleans(),
+    kept=st.sampled_from([0, 5e-6, 1]),  # No layer's output, some, or all.
+    blocks=st.booleans(),
+)
+def test_fast_and_plain_paths_agree(seed, budget, moe, recompute, kept, blocks):
+    """Without blocks, it is the route that a GPU takes by default."""
+    with (
+        patch("autocompact.train.head._CHUNK_LOGITS", 32 * (1 + seed % 20)),
+        patch.dict(KERNELS, {} if blocks else {"cpu": {}}),
+    ):
+        assert_fast_equals_plain(
+            tiny_model(moe),
+            random_batch(seed, rows=1 + seed % 12),
+            micro_batch_tokens=budget,
+            gradient_checkpointing=recompute,
+            kept_attention_gb=kept,
+        )
+
+
+def model_of(kind, **more):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 32}
+    shape |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+    shape |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    shape |= {"sliding_window": None, "initializer_range": 0.2, "pad_token_id": None}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | more))
+
+
+@pytest.mark.parametrize("kind", PACKED_MODELS)
+def test_each_model_that_is_packed_keeps_its_gradient(kind, caplog):
+    caplog.set_level("INFO")
+    assert_fast_equals_plain(
+        model_of(kind, tie_word_embeddings=kind == "qwen3"), random_batch(3, 9)
+    )
+    assert "shared prefixes" in caplog.text and "cpu attention in blocks" in caplog.text
+    assert ("grouped_mm experts" in caplog.text) == (kind == "mixtral" or "moe" in kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "cause"),
+    [
+        ("gemma2", {"sliding_window": 4}, "gemma2 is not among"),
+        ("mistral", {"sliding_window": 4}, "sliding window"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rotary"),
+    ],
+)
+def test_another_model_takes_the_plain_path_and_the_log_says_so(kind, more, cause, caplog):
+    caplog.set_level("INFO")
+    model, batch = model_of(kind, **more), random_batch(0)
+    expected = exact_gradient(copy.deepcopy(model), batch)[1]
+    assert (gradient_of(model, batch)[1] - expected).norm() <= 1e-5 * expected.norm()
+    assert "plain path" in caplog.text and cause in caplog.text
+
+
+def test_a_kernel_that_fails_or_errs_is_passed_over(caplog):
+    class Wrong(Cpu):
+        def backward(self, grad, *rest):
+            return super().backward(1.01 * grad, *rest)
+
+    caplog.set_level("INFO")
+    with patch.dict(KERNELS, cpu={**KERNELS["cuda"], "wrong": Wrong()}):
+        assert_fast_equals_plain(tiny_model(), random_batch(0))
+    for words in ("no cudnn attention", "no flash attention", "results differ", "torch's own"):
+        assert words in caplog.text
+
+
+@pytest.mark.parametrize("name", KERNELS["cuda"])
+def test_gpu_kernels_are_called_as_torch_declares_them(name):
+    """On tensors with no data: this checks arguments and shapes, and no arithmetic."""
+    rows = [Row([0] * 80 + tail, [1] * (80 + len(tail))) for tail in ([1] * 99, [2] * 70, [3] * 2)]
+    packed = pack(rows, "meta")
+    qkv = [
+        torch.empty(1, heads, packed.ids.numel(), 64, device="meta").bfloat16().requires_grad_()
+        for heads in (8, 2, 2)
+    ]
+    output, _ = attend(None, *qkv, None, 0.1, Layout(packed.stretches, KERNELS["cuda"][name]))
+    assert [g.shape for g in torch.autograd.grad(output.sum(), qkv)] == [t.shape for t in qkv]
+
+
+@pytest.mark.parametrize(("kept", "passes"), [(1, 1), (0, 2)])
+def test_a_prefix_is_read_once_and_kept_attention_is_not_recomputed(kept, passes):
+    rows = [Row([5] * 40 + [tail] * 11, [0] * 48 + [1] * 3) for tail in range(4)]
+    rows += [
+        Row([5] * 40 + [9] * 30, [0] * 70),
+        Row([*rows[0].ids, 7, 7], [*rows[0].weights, 0, 0]),
+    ]
+    learner, sizes = LocalLearner(tiny_model(), LearnerConfig(kept_attention_gb=kept)), []
+    for module in (learner.model.model.embed_tokens, learner.model.lm_head):
+        module.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1]))
+    with patch.object(Cpu, "forward", autospec=True, side_effect=Cpu.forward) as kernel:
+        learner.update(Batch(rows, 15, 0))
+    assert sizes == [40 + 4 * 10, 4 * 3]
+    assert kernel.call_count == 2 * 7 * passes  # Layers and blocks.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moe", [False, True])
+def test_compiled_layers_keep_the_gradient(moe):
+    assert_fast_equals_plain(
+        tiny_model(moe), random_batch(1, 9), compile=True, micro_batch_tokens=30
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_the_loss_is_a_mean_over_the_whole_batch(ranks):
     """Token 0 costs 3 and token 1 costs 1."""
     chances = torch.tensor([math.exp(-3), math.exp(-1), 1 - math.exp(-3) - math.exp(-1)])
     logits = chances.log().requires_grad_()
@@ -45,20 +166,28 @@ def test_the_loss_is_a_mean_over_the_whole_batch(budget, ranks):
         return SimpleNamespace(logits=logits.expand(len(input_ids), len(logits_to_keep), 3))
 
     rows = [Row([2, 0, 0], [0, 1, 1]), Row([2] + [1] * 6, [0] + [1] * 6)]
-    passes = [rows for share in plan(rows, budget, ranks) for rows in share]
-    loss = sum(micro_batch_loss(model, rows, Batch([], 8, 0), "cpu")[0] for rows in passes)
-    loss.backward()
-    assert loss.item() == pytest.approx(1.5)
+    step = UpdateStep(model, Route(), "cpu")
+    sums = sum(step.accumulate(share, Batch([], 8, 0)) for share in plan(rows, 1, ranks))
+    assert sums[0].item() == pytest.approx(1.5)
     assert torch.allclose(logits.grad, chances - torch.tensor([2 / 8, 6 / 8, 0]))
 
 
-@pytest.mark.parametrize(("segments", "padding"), [((3, 5), 0), ((2, 7), 1)])
-def test_ranks_get_equal_passes_and_padding_has_no_weight(segments, padding):
-    shares = plan([Row([1, 2], [0, 1])] * sum(segments), max_tokens=2, ranks=2)
-    rows = [row for share in shares for rows in share for row in rows]
-    assert len(shares[0]) == len(shares[1])
-    assert (len(rows), rows.count(PADDING)) == (sum(segments) + padding, padding)
+@given(seed=st.integers(0, 999), budget=st.integers(1, 60), ranks=st.integers(1, 5))
+def test_a_plan_has_each_row_once_and_equal_passes_within_the_budget(seed, budget, ranks):
+    rows = random_batch(seed, seed % 30).rows
+    shares = plan(rows, budget, ranks)
+    parts = [part for share in shares for part in share]
+    assert len({len(share) for share in shares}) == 1 and shares[0]
+    planned = [row for part in parts for row in part if row is not PADDING]
+    assert sorted(map(id, planned)) == sorted(map(id, rows))
+    assert all(len(part) == 1 or pack(part, "cpu").ids.numel() <= budget for part in parts)
     assert not any(PADDING.weights)
+
+
+def test_ranks_are_balanced_by_attention_cost_and_not_by_tokens():
+    rows = [Row([n] * size, [1] * size) for n, size in enumerate([24_000] + [2000] * 28)]
+    [long], [short] = sorted(plan(rows, 10**6, 2), key=lambda share: len(share[0]))
+    assert (len(long), len(short)) == (1, 28)
 
 
 def test_a_batch_without_signal_leaves_fresh_weights_alone():

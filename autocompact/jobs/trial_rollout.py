@@ -10,8 +10,8 @@ from autocompact.errors import UserError
 from autocompact.jobs.training import start_runtime
 from autocompact.runner.runner import Attempt
 from autocompact.tasks.task import Task
+from autocompact.train.batch import Batch
 from autocompact.train.runtime import Runtime
-from autocompact.train.update import Batch
 from autocompact.train.weights import unweighted_rows
 
 _EPISODES = 8  # So that several replicas take part.

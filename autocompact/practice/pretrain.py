@@ -19,8 +19,8 @@ from autocompact.practice.demonstrator import demonstrate
 from autocompact.practice.judge import summary
 from autocompact.prompts import Prompts, load_prompts
 from autocompact.tasks.practice import DOCUMENTS, FILLER, FILLER_WORDS, MODULES, practice_task
+from autocompact.train.batch import Batch, Row
 from autocompact.train.learner import LocalLearner
-from autocompact.train.update import Batch, Row
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"]
 TOOLS = tool_schemas(compact=True)

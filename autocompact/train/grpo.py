@@ -23,13 +23,13 @@ from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.load import split_tasks
 from autocompact.tasks.task import Task
 from autocompact.train import held_out
+from autocompact.train.batch import Batch, Row
 from autocompact.train.checkpoints import Checkpoints, Metrics
 from autocompact.train.describe import describe, versions
 from autocompact.train.discards import Discards
 from autocompact.train.health import ErrorRate, check_gap, compaction_alarm
 from autocompact.train.ledger import planned_steps, total_groups
 from autocompact.train.runtime import Runtime
-from autocompact.train.update import Batch, Row
 from autocompact.train.weights import weigh
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """The learner's interface, and the learner that runs in this process."""
 
+import logging
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -7,9 +8,14 @@ import torch
 
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
+from autocompact.train.batch import Batch
 from autocompact.train.lora import add_adapters, merged_weights
+from autocompact.train.packing import plan
+from autocompact.train.route import Route, speed_up
 from autocompact.train.shards import load_state, save_state
-from autocompact.train.update import SUMS, Batch, metrics, micro_batch_loss, plan, summed_loss
+from autocompact.train.update import Passes, UpdateStep, metrics
+
+log = logging.getLogger(__name__)
 
 NOT_FINITE = "the gradient is not finite, so training stops at its last checkpoint"
 
@@ -44,6 +50,13 @@ def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.
     return torch.optim.AdamW(trainable(model).values(), lr=0.0, weight_decay=0.0)
 
 
+def choose_route(model: Any, reference: Any, config: LearnerConfig, device: torch.device) -> Route:
+    switches = config.packing, config.gpu_kernels, config.compile, config.kept_attention_gb
+    if reference:
+        speed_up(reference, device, *switches)
+    return speed_up(model, device, *switches)
+
+
 def trainable(model: Any) -> dict[str, torch.Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
@@ -62,19 +75,15 @@ class LocalLearner:
     def __init__(
         self, model: Any, config: LearnerConfig, seed: int = 0, reference: Any = None
     ) -> None:
-        self.model, self._reference = model, reference and reference.eval()
-        self._config = config
+        self.model, self._config = model, config
         self._optimizer = prepare_for_training(model, config, seed)
+        route = choose_route(model, reference, config, model.device)
+        log.info("update: %s", route.description)
+        self._step = UpdateStep(model, route, model.device, reference and reference.eval())
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         self._optimizer.zero_grad()
-        sums = torch.zeros(SUMS, device=self.model.device)
-        for rows in plan(batch.rows, self._config.micro_batch_tokens)[0]:
-            loss, part = micro_batch_loss(
-                self.model, rows, batch, self.model.device, self._reference
-            )
-            torch.autograd.backward(loss)
-            sums += part
+        sums = self._step.accumulate(self._passes(batch), batch)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
         if not norm.isfinite():
             raise UserError(NOT_FINITE)
@@ -83,8 +92,10 @@ class LocalLearner:
         return metrics(sums, float(norm), batch)
 
     def loss(self, batch: Batch) -> float:
-        [passes] = plan(batch.rows, self._config.micro_batch_tokens)
-        return summed_loss(self.model, passes, batch, self.model.device)
+        return self._step.loss(self._passes(batch), batch)
+
+    def _passes(self, batch: Batch) -> Passes:
+        return plan(batch.rows, self._step.route.pass_tokens(self._config.micro_batch_tokens))[0]
 
     def save(self, folder: Path) -> None:
         def stored(weight: torch.Tensor, kind: str) -> Any:

@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from autocompact.config import Config, SftConfig
 from autocompact.data.encode import Encoded
+from autocompact.train.batch import Batch, Row
 from autocompact.train.checkpoints import Checkpoints
 from autocompact.train.learner import Learner
 from autocompact.train.sft_data import SftData
-from autocompact.train.update import Batch, Row
 
 
 def planned_steps(config: SftConfig, data: SftData) -> int:

@@ -8,12 +8,13 @@ import msgspec
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.files import BUNDLED, find_model
+from autocompact.train.batch import KEPT_SHARE
 
 GIB = 2**30
 SAMPLER_SHARE = 0.85  # Of a GPU's memory, for vLLM. Weight syncs use the rest.
 _SAMPLER_OVERHEAD = 4 * GIB  # Activations and CUDA graphs.
 _LEARNER_OVERHEAD = 9 * GIB  # CUDA, NCCL, gathered layers, and the buckets of a weight sync.
-_TRAINED_SHARE = 0.35  # Of a long row's tokens.
+_LOGITS = 3 * GIB  # One chunk in float32, with two copies of its gradient.
 
 
 class Shape(msgspec.Struct):
@@ -109,13 +110,15 @@ def learner_memory(config: Config, shape: Shape, tokens: int) -> LearnerMemory:
         * (4 * (shape.query_size + shape.hidden_size) + shape.num_experts_per_tok * expert)
     )
     kept = 2 * tokens * shape.hidden_size if learner.gradient_checkpointing else layer
-    logits = 3 * 2 * _TRAINED_SHARE * tokens * shape.vocab_size  # With two copies of a gradient.
+    activations: float = kept * shape.num_hidden_layers + max(2 * layer, _LOGITS)
+    if learner.gpu_kernels and learner.gradient_checkpointing:
+        room = learner.kept_attention_gb
+        room = KEPT_SHARE * cluster.gpu_memory_gb if room is None else room
+        activations += min(room * GIB, 2 * tokens * shape.query_size * shape.num_hidden_layers)
     # transformers has each rank read the whole model into host memory before it shards it.
     loading = 2 * shape.parameters * cluster.learner_gpus
     host = max(loading, (optimizer + 4 * trained) / cluster.learner_nodes if offloads else 0)
-    return LearnerMemory(
-        state, kept * shape.num_hidden_layers + max(2 * layer, logits), host, 12 * trained
-    )
+    return LearnerMemory(state, activations, host, 12 * trained)
 
 
 def replica_kv_tokens(config: Config, shape: Shape) -> int:

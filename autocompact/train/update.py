@@ -1,115 +1,107 @@
-"""The update step that SFT and GRPO share on both runtimes. It needs only torch."""
+"""The loss that SFT and GRPO share on both runtimes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
+
+from autocompact.train import head
+from autocompact.train.attention import Layout
+from autocompact.train.batch import Batch, Row
+from autocompact.train.packing import Packed, pack
+from autocompact.train.route import Route
 
 MAX_RATIO = 2.0
 _MAX_DRIFT = 10.0  # Keeps one token's KL estimate finite.
-SUMS = 4  # The length of `micro_batch_loss`'s second result.
-_CHUNK_LOGITS = 1 << 27
+_SUMS = 4  # The length of `_loss`'s second result.
+Model = Callable[..., Any]
+Passes = Sequence[Sequence[Row]]
 
 
 @dataclass(frozen=True)
-class Row:
-    """A segment as the learner sees it. Every list has one item per token."""
+class UpdateStep:
+    model: Model
+    route: Route
+    device: torch.device
+    reference: Model | None = None  # It takes the same route.
 
-    ids: list[int]
-    weights: list[float]  # The advantage, or 1 in SFT; 0 where the token is not trained.
-    logprobs: list[float] | None = None  # The sampler's. SFT has none.
-    current: list[bool] | None = None  # Sampled by the weights that are being updated.
-    shares: list[float] | None = None  # The weights without their advantage, for the KL term.
+    def accumulate(
+        self,
+        passes: Passes,
+        batch: Batch,
+        backward: Callable[[torch.Tensor], object] = torch.autograd.backward,
+    ) -> torch.Tensor:
+        """Adds these micro-batches' gradients, and gives sums for `metrics`."""
+        sums = torch.zeros(_SUMS, device=self.device)
+        for rows in passes:
+            loss, part = self._loss(rows, batch)
+            backward(loss)
+            sums += part
+        return sums
 
+    @torch.no_grad()
+    def loss(self, passes: Passes, batch: Batch) -> float:
+        return sum(self._loss(rows, batch)[0].item() for rows in passes)
 
-@dataclass(frozen=True)
-class Batch:
-    rows: list[Row]
-    tokens: int  # The loss's denominator: it also counts sampled tokens whose advantage is 0.
-    learning_rate: float
-    temperature: float = 1.0
-    kl: float = 0.0
+    def _loss(self, rows: Sequence[Row], batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.route.packs or len(rows) == 1
+        packed = pack(rows, self.device)
 
+        def joined(columns: Sequence[Any], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+            """A value for each token that is predicted."""
+            parts = [
+                torch.tensor(column[1 : len(path) + 1], dtype=dtype)
+                if column
+                else torch.zeros(len(path), dtype=dtype)
+                for column, path in zip(columns, packed.places, strict=True)
+            ]
+            return torch.cat(parts).to(self.device)
 
-PADDING = Row([0, 0], [0.0, 0.0])
+        weights = joined([row.weights for row in rows])
+        current = joined([row.current for row in rows], torch.bool)
+        shares = joined([row.shares if batch.kl else None for row in rows])
+        needed = (weights != 0) | (shares != 0) | current
+        needed[-1] = True  # Padding needs one.
+        ids = joined([row.ids for row in rows], torch.long)[needed]
+        places = torch.cat(packed.places).to(self.device)[needed]
+        # A token of a shared prefix is scored once, however many rows train it.
+        pairs, spread = (places << 32 | ids).unique(return_inverse=True)
+        scored = packed, pairs >> 32, pairs & 0xFFFFFFFF, batch.temperature
 
+        with torch.no_grad():
+            reference = self.reference if batch.kl else None
+            starting = self._logprobs(reference, *scored)[spread] if reference else None
+        logprobs = self._logprobs(self.model, *scored).index_select(0, spread)
+        weights, current = weights[needed], current[needed]
+        gap = torch.zeros_like(logprobs)
+        if rows[0].logprobs is not None:
+            gap = logprobs.detach() - joined([row.logprobs for row in rows])[needed]
+        loss = -(weights * gap.exp().clamp(max=MAX_RATIO) * logprobs).sum() / batch.tokens
+        kl = torch.zeros_like(loss)
+        if starting is not None:
+            drift = (starting - logprobs).clamp(max=_MAX_DRIFT)
+            kl = (shares[needed] * (drift.exp() - drift - 1)).sum() / batch.tokens
+            loss = loss + batch.kl * kl
+        return loss, torch.stack([loss, gap[current].abs().sum(), current.sum(), kl]).detach()
 
-def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> list[list[list[Row]]]:
-    """Each rank's micro-batches. ZeRO-3 needs the same number on all, so padding fills up."""
-    shares: list[list[list[Row]]] = [[] for _ in range(ranks)]
-    for index, row in enumerate(sorted(rows, key=lambda row: -len(row.ids))):
-        share = shares[index % ranks]
-        if not share or (len(share[-1]) + 1) * len(share[-1][0].ids) > max_tokens:
-            share.append([])
-        share[-1].append(row)
-    passes = max(1, *map(len, shares))
-    return [share + [[PADDING]] * (passes - len(share)) for share in shares]
-
-
-def micro_batch_loss(
-    model: Callable[..., Any],
-    rows: Sequence[Row],
-    batch: Batch,
-    device: torch.device,
-    reference: Callable[..., Any] | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """These rows' part of the batch's loss, and sums for `metrics`, to be added over the batch."""
-    width = max(len(row.ids) for row in rows)
-
-    def padded(columns: Sequence[Sequence[float] | None], dtype: torch.dtype) -> torch.Tensor:
-        table = [[*(column or ()), *[0] * (width - len(column or ()))] for column in columns]
-        return torch.tensor(table, dtype=dtype, device=device)
-
-    ids = padded([row.ids for row in rows], torch.long)
-    weights = padded([row.weights for row in rows], torch.float32)
-    current = padded([row.current for row in rows], torch.bool)
-    shares = padded([row.shares if batch.kl else None for row in rows], torch.float32)
-    needed = ((weights != 0) | (shares != 0) | current).any(0)
-    needed[0], needed[-1] = False, True  # Nothing predicts token 0; a padding row needs one.
-    targets = needed.nonzero()[:, 0]
-
-    def logprobs_of(model: Callable[..., Any]) -> torch.Tensor:
-        # Padding is on the right, where causal attention never looks.
-        logits = model(input_ids=ids, logits_to_keep=targets - 1, use_cache=False).logits
-        return _logprobs(logits, ids[:, targets], batch.temperature)
-
-    with torch.no_grad():
-        starting = logprobs_of(reference) if reference and batch.kl else None
-    logprobs = logprobs_of(model)
-    weights, current = weights[:, targets], current[:, targets]
-    gap = torch.zeros_like(logprobs)
-    if rows[0].logprobs is not None:
-        gap = logprobs.detach() - padded([row.logprobs for row in rows], torch.float32)[:, targets]
-    loss = -(weights * gap.exp().clamp(max=MAX_RATIO) * logprobs).sum() / batch.tokens
-    kl = torch.zeros_like(loss)
-    if starting is not None:
-        drift = (starting - logprobs).clamp(max=_MAX_DRIFT)
-        kl = (shares[:, targets] * (drift.exp() - drift - 1)).sum() / batch.tokens
-        loss = loss + batch.kl * kl
-    return loss, torch.stack([loss, gap[current].abs().sum(), current.sum(), kl]).detach()
-
-
-def _logprobs(logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
-    """In chunks: float32 copies of a long example's logits would take tens of gigabytes."""
-
-    def losses(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return cross_entropy(logits.float() / temperature, ids, reduction="none")
-
-    size = max(1, _CHUNK_LOGITS // logits.shape[-1])
-    compute = losses if ids.numel() <= size else partial(checkpoint, losses, use_reentrant=False)
-    parts = map(compute, logits.flatten(0, 1).split(size), ids.flatten().split(size))
-    return -torch.cat(list(parts)).view_as(ids)
-
-
-@torch.no_grad()
-def summed_loss(
-    model: Callable[..., Any], passes: Sequence[Sequence[Row]], batch: Batch, device: torch.device
-) -> float:
-    return sum(micro_batch_loss(model, rows, batch, device)[0].item() for rows in passes)
+    def _logprobs(
+        self, model: Model, packed: Packed, at: torch.Tensor, ids: torch.Tensor, temperature: float
+    ) -> torch.Tensor:
+        inputs = {"input_ids": packed.ids, "logits_to_keep": at, "use_cache": False}
+        if not self.route.packs:
+            logits = model(**inputs).logits[0]
+            return head.logprobs(logits, ids, temperature, logits.shape[-1])
+        room = self.route.kept_bytes if torch.is_grad_enabled() else 0
+        layout = Layout(packed.stretches, self.route.kernel, room)
+        token = head.SCORING.set((ids, temperature))
+        try:
+            found: torch.Tensor = model(
+                **inputs, position_ids=packed.positions, layout=layout
+            ).logits
+        finally:
+            head.SCORING.reset(token)
+        return found
 
 
 def metrics(sums: torch.Tensor, grad_norm: float, batch: Batch) -> dict[str, float | None]:

@@ -7,7 +7,7 @@ from autocompact.config import GrpoConfig
 from autocompact.data.advantages import advantages, is_masked
 from autocompact.data.segments import Segment, segments
 from autocompact.episode import Episode
-from autocompact.train.update import Row
+from autocompact.train.batch import Row
 
 
 def weigh(

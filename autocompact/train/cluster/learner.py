@@ -1,5 +1,6 @@
 """The learner on Ray, as the driver sees it: a verl worker group, called with deadlines."""
 
+import logging
 import math
 import threading
 from collections.abc import Callable
@@ -15,9 +16,12 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.runner.cluster import within
+from autocompact.train.batch import Batch, Row
 from autocompact.train.cluster.learner_worker import LearnerWorker
 from autocompact.train.learner import NOT_FINITE
-from autocompact.train.update import Batch, Row, plan
+from autocompact.train.packing import plan
+
+log = logging.getLogger(__name__)
 
 _PLACING_SECONDS = 900
 
@@ -35,7 +39,10 @@ class RayLearner:
         place = partial(RayWorkerGroup, self._pool, worker, device_name=cluster.device)
         what = f"finding {cluster.learner_nodes} nodes with {cluster.learner_gpus} free GPUs each"
         self.workers = within(min(cluster.timeout, _PLACING_SECONDS), what, place)
-        self._call("start")
+        routes = self._call("start")
+        for description in sorted({route.description for route in routes}):
+            log.info("update: %s", description)
+        self._pass_tokens = routes[0].pass_tokens(config.learner.micro_batch_tokens)
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         with self._lock:
@@ -76,7 +83,7 @@ class RayLearner:
 
     def _shared_out(self, batch: Batch) -> tuple[list[list[list[Row]]], list[Batch]]:
         ranks = self.workers.world_size
-        shares = plan(batch.rows, self._config.learner.micro_batch_tokens, ranks)
+        shares = plan(batch.rows, self._pass_tokens, ranks)
         return shares, [replace(batch, rows=[])] * ranks
 
     def _call(self, method: str, *arguments: object, seconds: float | None = None) -> Any:

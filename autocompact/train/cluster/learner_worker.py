@@ -15,23 +15,18 @@ from verl.single_controller.base.decorator import Dispatch, register
 
 from autocompact.config import Config
 from autocompact.models import read_model
+from autocompact.train.batch import PADDING, Batch, Row
 from autocompact.train.learner import (
+    choose_route,
     prepare_for_training,
     set_learning_rate,
     set_step,
     trainable,
 )
 from autocompact.train.lora import merged_weights
+from autocompact.train.route import Route
 from autocompact.train.shards import load_state, save_state
-from autocompact.train.update import (
-    PADDING,
-    SUMS,
-    Batch,
-    Row,
-    metrics,
-    micro_batch_loss,
-    summed_loss,
-)
+from autocompact.train.update import UpdateStep, metrics
 
 
 def deepspeed_config(config: Config, offload: bool = False) -> dict[str, Any]:
@@ -63,7 +58,7 @@ class LearnerWorker(Worker):  # type: ignore[misc]
         self._config = config
 
     @register(Dispatch.ONE_TO_ALL)
-    def start(self) -> None:
+    def start(self) -> Route:
         import deepspeed
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
@@ -82,21 +77,19 @@ class LearnerWorker(Worker):  # type: ignore[misc]
         self._engine = deepspeed.initialize(
             model=self._model, optimizer=self._adam, config=settings
         )[0]
-        self._reference = None
+        device = self._engine.device
+        route = choose_route(self._model, reference, config.learner, device)
         if reference:
-            self._reference = deepspeed.initialize(
-                model=reference, config=deepspeed_config(config)
-            )[0]
-            self._reference.eval()
+            reference = deepspeed.initialize(model=reference, config=deepspeed_config(config))[0]
+            reference.eval()
+        self._step = UpdateStep(self._engine, route, device, reference)
+        return route
 
     @register(Dispatch.DP_COMPUTE)
     def update(self, share: list[list[Row]], batch: Batch) -> dict[str, float | None]:
         engine = self._engine
-        sums = torch.zeros(SUMS, device=engine.device)
-        for rows in share:
-            loss, part = micro_batch_loss(engine, rows, batch, engine.device, self._reference)
-            engine.backward(loss * self.world_size)  # DeepSpeed averages over ranks; we want a sum.
-            sums += part
+        # DeepSpeed averages over ranks; we want a sum.
+        sums = self._step.accumulate(share, batch, lambda x: engine.backward(x * self.world_size))
         set_learning_rate(engine.optimizer, batch.learning_rate)
         engine.step()
         dist.all_reduce(sums)
@@ -104,7 +97,7 @@ class LearnerWorker(Worker):  # type: ignore[misc]
 
     @register(Dispatch.DP_COMPUTE)
     def loss(self, share: list[list[Row]], batch: Batch) -> float:
-        return summed_loss(self._engine, share, batch, self._engine.device)
+        return self._step.loss(share, batch)
 
     @register(Dispatch.ONE_TO_ALL)
     def save(self, folder: Path) -> None:
