@@ -245,7 +245,9 @@ class LearnerConfig(Section):
     micro_batch_tokens: Count = 32768  # Per pass, a shared prefix once. A longer row goes alone.
     max_grad_norm: Positive = 1.0
     gradient_checkpointing: bool = True
-    kept_attention_gb: NotNegative | None = None  # Not recomputed. Unset: 15% of the memory.
+    kept_gb: NotNegative | None = (
+        None  # Of activations that need no recomputing. Unset: 15% of memory.
+    )
     packing: bool = True  # Off: the plain path, which is transformers' own, one row at a time.
     gpu_kernels: bool = (
         False  # Attend in blocks, with cuDNN or else flash. See docs/performance.md.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from autocompact.config import Config, PricesConfig
-from autocompact.episode import Call, Episode, Message, Usage
+from autocompact.episode import Call, Episode, Message, Usage, begins_with
 
 
 def price(usage: Usage, prices: PricesConfig) -> float:
@@ -43,7 +43,7 @@ class ModelledCache:
 
     def serve(self, context: list[Message], reply: Message, usage: Usage) -> Usage:
         path = self._path
-        if context[: len(self._latest)] != self._latest:
+        if not begins_with(context, self._latest):
             del path[1:]
         for message in context[len(path) - 1 :]:
             if not (known := path[-1].longer.get(self._key(message))):

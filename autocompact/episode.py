@@ -309,6 +309,10 @@ class Episode:
                 self.steps_since_compaction += 1
 
 
+def begins_with(context: Sequence[Message], beginning: list[Message]) -> bool:
+    return [*context[: len(beginning)]] == beginning
+
+
 def split_turns(context: Sequence[Message]) -> tuple[list[Message], list[list[Message]]]:
     """What precedes the first reply, and then each reply with all that follows it."""
     opening: list[Message] = []

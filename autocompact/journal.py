@@ -1,11 +1,11 @@
 """An episode's journal on disk: one line of JSON per transaction, so that a kill splits none."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from autocompact.episode import FORMAT_VERSION, Entry, Episode, Message, Spans, Start
+from autocompact.episode import FORMAT_VERSION, Entry, Episode, Message, Spans, Start, begins_with
 from autocompact.errors import UserError
 from autocompact.files import append_line, drop_cut_line, whole_lines
 
@@ -37,6 +37,7 @@ class Journal:
         self.episode = stored or Episode(start)
         self._path = path
         self._uncommitted: list[Entry] = [] if stored else [start]
+        self._referred: tuple[list[Message], Spans] = [], []  # The latest, which the next extends.
         path.parent.mkdir(parents=True, exist_ok=True)
         drop_cut_line(path)
 
@@ -52,11 +53,13 @@ class Journal:
             return len(self.episode.messages) - 1
         return number
 
-    def refer(self, messages: Iterable[Message]) -> Spans:
-        spans: Spans = []
-        for number in map(self.store, messages):
+    def refer(self, messages: Sequence[Message]) -> Spans:
+        known, spans = self._referred if begins_with(messages, self._referred[0]) else ([], [])
+        spans = [*spans]
+        for number in map(self.store, messages[len(known) :]):
             start = spans.pop()[0] if spans and spans[-1][1] == number else number
             spans.append((start, number + 1))
+        self._referred = [*messages], spans
         return spans
 
     def commit(self, *entries: Entry) -> None:

@@ -5,6 +5,11 @@ import importlib
 import json
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("name", choices=["sandbox", "report"])
-for case in importlib.import_module(f"benchmarks.{parser.parse_args().name}").cases():
+parser.add_argument("name", choices=["update", "rollout", "async", "scale", "sandbox", "report"])
+parser.add_argument("cases", nargs="*", help="only these; by default, all that can run here")
+arguments = parser.parse_args()
+benchmark = importlib.import_module(f"benchmarks.{arguments.name}")
+if unknown := set(arguments.cases) - set(benchmark.CASES):
+    parser.error(f"{', '.join(sorted(unknown))}: the cases are {', '.join(benchmark.CASES)}")
+for case in benchmark.measure(arguments.cases or [*benchmark.CASES]):
     print(json.dumps(case), flush=True)

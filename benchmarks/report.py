@@ -10,8 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from importlib import import_module
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,28 +32,23 @@ from autocompact.episode import (
 )
 from autocompact.journal import Journal
 from autocompact.runner.folder import episode_id, journal_path, record_manifest
+from benchmarks import Line, from_tests, line
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-browsers = import_module("browser")
+browsers = from_tests("browser")
 
 TASKS, REPEATS, ARMS = 500, 3, {"full_history": None, "threshold": 16384}
 LIMITS = {"build_seconds": 60, "build_megabytes": 2000, "open_seconds": 2, "episode_seconds": 2}
+CASES = [*LIMITS]
 _CHARACTERS_PER_TOKEN = 4
 
 
-def cases() -> Iterator[dict[str, Any]]:
+def measure(cases: Sequence[str]) -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as folder:
         tokens = make_run(run := Path(folder))
         size = sum(path.stat().st_size for path in run.rglob("*.jsonl"))
         print(f"{tokens:,.0f} tokens an episode, {size >> 20} MiB of journals", file=sys.stderr)
-        for case, ours in (_build(run) | _open(run / "report.html")).items():
-            limit = LIMITS[case]
-            yield {
-                "case": case,
-                "ours": round(ours, 2),
-                "peer": limit,
-                "ratio": round(limit / ours, 2),
-            }
+        found = _build(run) | _open(run / "report.html")
+        yield from (line(case, found[case], LIMITS[case]) for case in cases)
 
 
 def _build(run: Path) -> dict[str, float]:

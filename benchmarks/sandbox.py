@@ -10,9 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
-from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -25,10 +24,9 @@ from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.grading.grader import Grader
 from autocompact.tasks.rows import task_from_row
+from benchmarks import ROOT, Line, from_tests, line
 
-ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
-images = import_module("images")
+images = from_tests("images")
 
 COMMANDS = {
     "command": ["echo hello", "ls", "cat calc.py", "grep -rn add tests", "git log --oneline"],
@@ -38,19 +36,22 @@ _CLEAN_UP = "swebench.harness.run_evaluation.cleanup_container"
 ROUNDS = {"command": 40, "command_large_output": 40, "start": 10, "grade": 5}
 
 
-def cases() -> Iterator[dict[str, Any]]:
-    os.environ["MSWEA_SILENT_STARTUP"] = "1"
-    with _daemon(), tempfile.TemporaryDirectory() as folder, chdir(folder):
-        yield from asyncio.run(_measure())
+CASES = [*ROUNDS]
+
+
+def measure(cases: Sequence[str]) -> Iterator[Line]:
+    with daemon(), tempfile.TemporaryDirectory() as folder, chdir(folder):
+        yield from (found for found in asyncio.run(_measure()) if found["case"] in cases)
 
 
 @contextmanager
-def _daemon() -> Iterator[None]:
+def daemon() -> Iterator[Any]:
+    os.environ["MSWEA_SILENT_STARTUP"] = "1"
     subprocess.run([ROOT / "launch/setup-tests.sh"], check=True, stdout=sys.stderr)
-    with images.own_daemon() as daemon:
-        os.environ["DOCKER_HOST"] = f"unix://{daemon.folder}/socket"
-        images.build_calc(daemon)
-        yield
+    with images.own_daemon() as started:
+        os.environ["DOCKER_HOST"] = f"unix://{started.folder}/socket"
+        images.build_calc(started)
+        yield started
 
 
 async def _measure() -> list[dict[str, Any]]:
@@ -122,10 +123,4 @@ async def _compare(
             raise RuntimeError(f"the two sides of `{case}` disagree")
         our_times.append((middle - began) / parts)
         their_times.append((time.perf_counter() - middle) / parts)
-    our, their = median(our_times), median(their_times)
-    return {
-        "case": case,
-        "ours": round(our, 5),
-        "peer": round(their, 5),
-        "ratio": round(their / our, 2),
-    }
+    return line(case, median(our_times), median(their_times))

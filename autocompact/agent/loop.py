@@ -4,10 +4,11 @@ import time
 from contextlib import suppress
 
 from autocompact.agent import tools
+from autocompact.agent.reading import only_reads
 from autocompact.agent.review import Reviewer, question
 from autocompact.agent.state import StepState
 from autocompact.agent.window import Window, only_compacts
-from autocompact.compaction import Summarize, find_strategy
+from autocompact.compaction import Strategy, Summarize, find_strategy
 from autocompact.config import Config
 from autocompact.cost import Meter
 from autocompact.environments.workspace import Workspace
@@ -93,7 +94,7 @@ class Agent:
 
     async def _consult(self) -> list[Message] | Summarize | None:
         """What the strategy makes of the latest step."""
-        if not self._episode.just_stepped:
+        if not self._episode.just_stepped or type(self._strategy).after_step is Strategy.after_step:
             return None
         means = self._window, self._ruler, self._compressor, self._aside
         state = StepState(self._config, self._journal, *means)
@@ -214,7 +215,10 @@ class Agent:
             results.append(self._result(call, text))
             names.add(call.name)
         seconds = time.monotonic() - began
-        patch = await workspace.patch() if names - {"compact"} else None
+        unchanged = only_compacts(reply) or (
+            workspace.is_still and all(map(only_reads, reply.calls))
+        )
+        patch = None if unchanged else await workspace.patch()
         self._show_turn(reply, results)
         changed = patch if patch != self._episode.patch else None
         step = Step(seconds, only_compacts(reply), "compact" in names, patch=changed)

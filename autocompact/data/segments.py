@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from autocompact.episode import Episode, Exchange, Message
+from autocompact.episode import Episode, Exchange, Message, begins_with
 
 
 @dataclass
@@ -29,7 +29,7 @@ def split_exchanges(episode: Episode) -> list[list[Exchange]]:
         extends = exchange.call.extends
         if exchange.call.prompt_ids is None:
             context = episode.resolve(exchange.call.context)
-            extends, known = context[: len(known)] == known, [*context, exchange.reply]
+            extends, known = begins_with(context, known), [*context, exchange.reply]
         if not (stretches and extends):
             stretches.append([])
         stretches[-1].append(exchange)

@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections.abc import Mapping
+from dataclasses import replace
 
 from autocompact.errors import InfrastructureError
 from autocompact.sandbox.base import BASELINE, REPOSITORY, Result, Sandbox
@@ -42,12 +43,15 @@ _ALL_BUT_IGNORED = f"""
 changed() {{ git diff-index -z --name-only --no-renames {BASE} | sort -z; }}
 ignored() {{ changed | comm -z -23 - {BASELINE}/tracked | git check-ignore -z --no-index --stdin; }}
 changed | comm -z -23 - <(ignored) | xargs -0r """
+# Prints 1 if no process runs but this shell, the attached one, and the subshell between them.
+_IS_ALONE = "set -- /proc/[0-9]*; printf $(($# <= 3))"
 
 
 class Workspace:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self._skips_ignored = False
+        self.is_still = False  # At the latest patch, no process ran that could change files since.
 
     async def patch(self) -> bytes | None:
         """None if the agent has made it unobtainable or too large."""
@@ -60,6 +64,7 @@ class Workspace:
         if result.exit_code:
             await self.check_disk()
         if result.exit_code or result.cut:
+            self.is_still = False
             return None
         if _is_text(result.output):
             return result.output
@@ -76,8 +81,10 @@ class Workspace:
         diff = f"{start}git --literal-pathspecs {DIFF} {BASE} --"
         if as_binary:
             diff = f"echo '* -diff' >>{BASELINE}/info/attributes; ({diff}); {_ATTRIBUTES}"
-        script = f"exec 2>/dev/null; {OUR_GIT} {_LIST_FILES} || exit\n{diff}"
-        return await self.sandbox.run(script, SECONDS, PATCH_BYTES)
+        script = f"exec 2>/dev/null; {_IS_ALONE}; {OUR_GIT} {_LIST_FILES} || exit\n{diff}"
+        result = await self.sandbox.run(script, SECONDS, PATCH_BYTES)
+        self.is_still = result.output.startswith(b"1")
+        return replace(result, output=result.output[1:])
 
     async def apply(self, patch: bytes) -> Result:
         return await self.git("exec git apply --whitespace=nowarn", patch)

@@ -44,6 +44,7 @@ class ChatFormat:
         self._plain = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._numbers: dict[int, int] = {}
         self._nonce = secrets.token_hex(16)
         self._hidden = re.compile(f"{self._nonce}([0-9a-f]+)x")
         self._stub = Message("assistant", "harness", f"{self._nonce}stub")
@@ -70,6 +71,10 @@ class ChatFormat:
 
     def encode_text(self, text: str) -> list[int]:
         return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def shared(self, ids: Sequence[int]) -> list[int]:
+        """With one object for each id, contexts take a quarter of the memory and copy faster."""
+        return [*map(self._numbers.setdefault, ids, ids)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))

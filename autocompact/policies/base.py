@@ -35,6 +35,8 @@ class Ruler(Protocol):
 
 def clip(ruler: Ruler, text: str, tokens: int) -> str:
     """The text's beginning and end, within so many tokens, a notice of the cut included."""
+    if text.isascii() and len(text) < tokens:  # No vocabulary splits a byte.
+        return text
     keep = min(len(text), max(0, tokens) * _MOST_CHARACTERS_PER_TOKEN)
     while True:
         clipped = text

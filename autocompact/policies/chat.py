@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, structs
+from msgspec.json import encode
 
 from autocompact.config import PolicyConfig
 from autocompact.episode import Episode, Message, Purpose, ToolCall, Usage
@@ -55,6 +57,7 @@ class ChatSession:
     def __init__(self, policy: ChatPolicy, episode: Episode) -> None:
         self._policy, self._episode = policy, episode
         self.ruler = Estimator(episode)
+        self._spelled = cache(lambda message: Raw(encode(message.as_chat(json.dumps))))
 
     def adopt(self, correction: Message) -> Message:
         return structs.replace(correction, calls=self._with_ids(correction.calls))
@@ -63,7 +66,7 @@ class ChatSession:
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply:
         body = self._policy.sampling | {
-            "messages": [message.as_chat(json.dumps) for message in context],
+            "messages": [*map(self._spelled, context)],
             "max_completion_tokens": max_tokens,
             "seed": seed % 2**31,
         }

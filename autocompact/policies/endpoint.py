@@ -84,7 +84,7 @@ class Endpoint:
             raw: httpx2.Response = await retrying(
                 self._client.post,
                 path,
-                body={"model": self._model, **body},
+                content=msgspec.json.encode({"model": self._model, **body}),
                 cast_to=httpx2.Response,
             )
             self._has_answered = True

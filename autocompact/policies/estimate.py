@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import islice
 
-from autocompact.episode import Episode, Message
+from autocompact.episode import Episode, Message, begins_with
 
 # Finer than real vocabularies split, so that an estimate errs on the high side.
 _TOKEN = re.compile(r"[A-Za-z]{1,6}| {2,16}|[^ ]")
@@ -23,7 +23,7 @@ class Estimator:
         own = (e for e in reversed(exchanges) if e.call.purpose != "compress")
         for exchange in (*islice(own, 2), *exchanges[:1]):  # The latest may be a dropped probe.
             seen = self._episode.resolve(exchange.call.context)
-            if list(context[: len(seen)]) == seen:
+            if begins_with(context, seen):
                 return exchange.call.usage.input + sum(map(self.message_size, context[len(seen) :]))
         return self.count(json.dumps(self._episode.start.tools)) + sum(
             map(self.message_size, context)

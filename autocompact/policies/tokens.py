@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from autocompact.config import PolicyConfig
-from autocompact.episode import Episode, Finish, Message, Purpose, Usage
+from autocompact.episode import Episode, Finish, Message, Purpose, Usage, begins_with
 from autocompact.errors import InfrastructureError
 from autocompact.formats.calls import MalformedCall
 from autocompact.formats.chat import ChatFormat
@@ -82,6 +82,7 @@ class TokenSession:
     def __init__(self, policy: TokenPolicy, episode: Episode) -> None:
         self._policy, self._chat, self._episode = policy, policy.chat, episode
         self.ruler = ContextEncoder(policy.chat, episode.start.tools)
+        self._latest: tuple[list[Message], Message] | None = None  # A context, and its reply.
 
     def adopt(self, correction: Message) -> Message:
         return structs.replace(correction, ids=self._chat.reply(correction))
@@ -93,7 +94,7 @@ class TokenSession:
         sampling = config.sampling_temperature, config.top_p or 1.0
         request = Request(self._episode.start.id, prompt, max_tokens, seed, stops, *sampling)
         pieces = await self._sample_whole(request)
-        ids = [token for piece in pieces for token in piece.ids]
+        ids = self._chat.shared([token for piece in pieces for token in piece.ids])
         finish: Finish = "stop" if ids[-1] in stops else "length"
         message = structs.replace(
             self._read(ids, finish),
@@ -103,10 +104,9 @@ class TokenSession:
         )
         usage = Usage(len(prompt), len(ids), pieces[0].cached)
         seconds = sum(piece.seconds for piece in pieces)
-        known = self._segment_so_far()
-        extends = bool(known) and prompt[: len(known)] == known
-        added = prompt[len(known) :] if extends else prompt
-        return Reply(message, finish, usage, seconds, extends, added)
+        known = self._known_tokens(context, prompt)
+        self._latest = [*context], message
+        return Reply(message, finish, usage, seconds, bool(known), prompt[known:])
 
     async def _sample_whole(self, request: Request) -> list[Piece]:
         """An interrupted reply goes on where it stopped, with the tokens that it has left."""
@@ -144,6 +144,15 @@ class TokenSession:
         except MalformedCall as error:
             return Message("assistant", "policy", text, problem=f"Nothing ran. {error}")
         return Message("assistant", "policy", content, tuple(calls))
+
+    def _known_tokens(self, context: Sequence[Message], prompt: list[int]) -> int:
+        """The length of the segment so far, if the prompt extends it, and else 0."""
+        if self._latest and self._episode.exchanges:
+            (asked, answer), last = self._latest, self._episode.exchanges[-1]
+            if last.reply is answer and begins_with(context, [*asked, answer]):
+                return last.call.usage.input + last.call.usage.output
+        known = self._segment_so_far()
+        return len(known) if prompt[: len(known)] == known else 0
 
     def _segment_so_far(self) -> list[int]:
         exchanges = [e for e in self._episode.exchanges if e.call.purpose != "compress"]

@@ -73,7 +73,7 @@ run() {
   local input=/dev/null timed_out=0 status="" file earlier pipe
   # Background jobs go on writing to the files of earlier commands, and could fill the spool.
   for file in /.spool/*; do
-    [[ -f $file && -s $file ]] && echo -n >"$file"
+    [[ -s $file && -f $file ]] && echo -n >"$file"
   done
   make_room
   if [ "$input_bytes" != 0 ]; then

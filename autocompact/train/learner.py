@@ -10,7 +10,6 @@ from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
 from autocompact.train.batch import Batch
 from autocompact.train.lora import add_adapters, merged_weights
-from autocompact.train.packing import plan
 from autocompact.train.route import Route, speed_up
 from autocompact.train.shards import load_state, save_state
 from autocompact.train.update import Passes, UpdateStep, metrics
@@ -51,7 +50,7 @@ def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.
 
 
 def choose_route(model: Any, reference: Any, config: LearnerConfig, device: torch.device) -> Route:
-    switches = config.packing, config.gpu_kernels, config.compile, config.kept_attention_gb
+    switches = config.packing, config.gpu_kernels, config.compile, config.kept_gb
     if reference:
         speed_up(reference, device, *switches)
     return speed_up(model, device, *switches)
@@ -83,7 +82,7 @@ class LocalLearner:
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         self._optimizer.zero_grad()
-        sums = self._step.accumulate(self._passes(batch), batch)
+        sums = self._step.accumulate(*self._passes(batch))
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
         if not norm.isfinite():
             raise UserError(NOT_FINITE)
@@ -92,10 +91,11 @@ class LocalLearner:
         return metrics(sums, float(norm), batch)
 
     def loss(self, batch: Batch) -> float:
-        return self._step.loss(self._passes(batch), batch)
+        return self._step.loss(*self._passes(batch))
 
-    def _passes(self, batch: Batch) -> Passes:
-        return plan(batch.rows, self._step.route.pass_tokens(self._config.micro_batch_tokens))[0]
+    def _passes(self, batch: Batch) -> tuple[Passes, Batch]:
+        [passes], batch = self._step.route.share_out(batch, self._config.micro_batch_tokens)
+        return passes, batch
 
     def save(self, folder: Path) -> None:
         def stored(weight: torch.Tensor, kind: str) -> Any:

@@ -14,9 +14,10 @@ from autocompact.train.batch import PADDING, Row
 _EVEN_POSITION = 6000
 # Sharing saves no memory where keys are gathered, so rows at their full length have a limit too.
 _MOST_SHARING = 8
+Shares = list[list[list[Row]]]
 
 
-def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> list[list[list[Row]]]:
+def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> Shares:
     """Each rank's micro-batches, of at most `max_tokens` once packed. A longer row goes alone.
 
     ZeRO-3 keeps the ranks in step, so each gets as many, and those of one pass cost alike.
@@ -44,6 +45,10 @@ def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> list[list[list
     parts = [part for _, part in sorted(cut(least), key=lambda part: -part[0])]
     parts += [[PADDING]] * (slots - len(parts))
     return [parts[rank::ranks] for rank in range(ranks)]
+
+
+def packed_cost(rows: Sequence[Row]) -> int:
+    return sum(_cost(row.read) for row in rows) - sum(map(_cost, _shared(rows)))
 
 
 def _cost(tokens: int) -> int:

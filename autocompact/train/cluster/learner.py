@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,11 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.runner.cluster import within
-from autocompact.train.batch import Batch, Row
+from autocompact.train.batch import Batch
 from autocompact.train.cluster.learner_worker import LearnerWorker
 from autocompact.train.learner import NOT_FINITE
-from autocompact.train.packing import plan
+from autocompact.train.packing import Shares
+from autocompact.train.route import Route
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class RayLearner:
         routes = self._call("start")
         for description in sorted({route.description for route in routes}):
             log.info("update: %s", description)
-        self._pass_tokens = routes[0].pass_tokens(config.learner.micro_batch_tokens)
+        self._route: Route = min(routes, key=lambda route: route.kept_bytes)
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         with self._lock:
@@ -81,10 +81,10 @@ class RayLearner:
         for group in self._pool.pgs:
             remove_placement_group(group)
 
-    def _shared_out(self, batch: Batch) -> tuple[list[list[list[Row]]], list[Batch]]:
+    def _shared_out(self, batch: Batch) -> tuple[Shares, list[Batch]]:
         ranks = self.workers.world_size
-        shares = plan(batch.rows, self._pass_tokens, ranks)
-        return shares, [replace(batch, rows=[])] * ranks
+        shares, batch = self._route.share_out(batch, self._config.learner.micro_batch_tokens, ranks)
+        return shares, [batch] * ranks
 
     def _call(self, method: str, *arguments: object, seconds: float | None = None) -> Any:
         work = partial(getattr(self.workers, method), *arguments)
