@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -153,7 +154,7 @@ class Script:
         return self.chat.reply(Message("assistant", "policy", "", calls))
 
     async def sample(self, request):
-        self.requests.append(request)
+        self.requests.append(replace(request, prompt=[*request.prompt]))
         reply = self.next(request)
         if isinstance(reply, BaseException):
             raise reply

@@ -27,6 +27,16 @@ def whole_render(chat, messages):
     )
 
 
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["assistant", "user", "user"]))))
+def test_an_encoder_with_any_past_gives_what_a_fresh_one_does(practice, moves):
+    context = [Message("system", "harness", "s"), Message("user", "harness", "u")]
+    encoder = ContextEncoder(practice, TOOLS)
+    for number, (dropped, role) in enumerate(moves):
+        kept = max(2, len(context) - dropped // 3 * (number % 5))
+        context = [*context[:kept], Message(role, "harness", str(number))]
+        assert encoder.lend(context) == ContextEncoder(practice, TOOLS).encode(context)
+
+
 def test_the_parser_follows_from_the_template(qwen, qwen_thinking):
     assert (qwen.parse, qwen_thinking.parse) == (parse_xml, parse_hermes)
 

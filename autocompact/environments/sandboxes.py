@@ -1,11 +1,12 @@
 """The one way from a task to its sandbox, on whichever back end."""
 
 import asyncio
+import os
 import shlex
 import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
 from autocompact.config import Config
@@ -51,6 +52,8 @@ class Sandboxes:
         self._ready: dict[str, Environment] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._preparing = asyncio.Semaphore(config.images.parallel)
+        # Hundreds of starts at once would take the CPUs from the episodes that are under way.
+        self._starting = asyncio.Semaphore(4 * len(os.sched_getaffinity(0)))
 
     def backend(self, task: Task) -> str:
         if self._limits.backend != "auto":
@@ -100,14 +103,11 @@ class Sandboxes:
         `patch` restores the files of an episode that is being continued.
         """
         environment = await self.environment(task)
-        async with _OPENERS[self.backend(task)](environment, self._limits) as sandbox:
-            workspace = Workspace(sandbox)
-            if isinstance(task.repository, InlineFiles):
-                listed = task.repository.files.items()
-                files = {f"{REPOSITORY}/{path}": text.encode() for path, text in listed}
-                await workspace.write(files, then=_link(task.repository.corpus) + RECORD_BASE)
-            if patch:
-                (await workspace.apply(patch)).expect("restoring the patch")
+        async with AsyncExitStack() as closing:
+            async with self._starting:
+                sandbox = _OPENERS[self.backend(task)](environment, self._limits)
+                workspace = Workspace(await closing.enter_async_context(sandbox))
+                await _fill(workspace, task.repository, patch)
             yield workspace
 
     def _store(self, backend: str) -> Store:
@@ -118,6 +118,14 @@ class Sandboxes:
                 else FolderStore(self._images, _OPENERS[backend])
             )
         return self._stores[backend]
+
+
+async def _fill(workspace: Workspace, repository: Repository, patch: bytes) -> None:
+    if isinstance(repository, InlineFiles):
+        files = {f"{REPOSITORY}/{path}": text.encode() for path, text in repository.files.items()}
+        await workspace.write(files, then=_link(repository.corpus) + RECORD_BASE)
+    if patch:
+        (await workspace.apply(patch)).expect("restoring the patch")
 
 
 def _key(repository: Repository) -> str:

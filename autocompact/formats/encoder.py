@@ -1,6 +1,7 @@
 """One episode's contexts as token ids."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from autocompact.episode import Message, ToolSchema, begins_with, split_turns
 from autocompact.formats.chat import ChatFormat
@@ -13,33 +14,32 @@ class ContextEncoder:
         self._chat = chat
         self._tools = tools
         self._pieces: dict[tuple[Message, ...], list[int]] = {}
-        # The latest context, up to the reply that opens its last turn, and the ids before that.
-        self._settled: list[Message] = []
-        self._ids: list[int] = []
+        self._ids: list[int] = []  # Of the latest context.
+        self._settled: list[Message] = []  # That context, up to the reply that opens its last turn.
+        self._settled_tokens = 0  # Before that reply.
 
     def size(self, context: Sequence[Message]) -> int:
-        last = self._advance(context)
-        return len(self._ids) + len(last)
+        return len(self.lend(context))
 
     def count(self, text: str) -> int:
         return len(self._chat.encode_text(text))
 
     def encode(self, context: Sequence[Message]) -> list[int]:
-        last = self._advance(context)
-        return self._ids + last
+        return [*self.lend(context)]
 
-    def _advance(self, context: Sequence[Message]) -> list[int]:
-        """The ids of the last turn. Those before it are then in `_ids`."""
+    def lend(self, context: Sequence[Message]) -> list[int]:
+        """The encoder's own list, which its next call changes. A copy grows with the context."""
         if not begins_with(context, self._settled):
-            self._settled, self._ids = [], []
+            self._settled, self._settled_tokens = [], 0
         start = max(0, len(self._settled) - 1)
         opening, turns = split_turns(context[start:])
-        *earlier, last = turns if self._settled else [opening, *turns]
-        for messages in earlier:
-            self._ids += self._piece(messages)
-        if earlier:
-            self._settled[start:] = context[start : len(context) - len(last) + 1]
-        return self._piece(last)
+        unsettled = turns if self._settled else [opening, *turns]
+        pieces = [*map(self._piece, unsettled)]
+        self._ids[self._settled_tokens :] = chain.from_iterable(pieces)
+        if pieces[1:]:
+            self._settled[start:] = context[start : len(context) - len(turns[-1]) + 1]
+            self._settled_tokens = len(self._ids) - len(pieces[-1])
+        return self._ids
 
     def _piece(self, messages: Sequence[Message]) -> list[int]:
         if (key := tuple(messages)) not in self._pieces:

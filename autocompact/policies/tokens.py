@@ -21,7 +21,7 @@ _EMPTY_PIECES = 50  # In a row, before the sampler counts as stalled.
 @dataclass(frozen=True)
 class Request:
     session: str  # Requests of one session share a prefix, so they go to one cache.
-    prompt: list[int]
+    prompt: list[int]  # On loan: it changes once the sampler has answered.
     max_tokens: int
     seed: int
     stop_ids: list[int]
@@ -90,7 +90,7 @@ class TokenSession:
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply:
-        config, prompt, stops = self._policy.config, self.ruler.encode(context), self._chat.stop_ids
+        config, prompt, stops = self._policy.config, self.ruler.lend(context), self._chat.stop_ids
         sampling = config.sampling_temperature, config.top_p or 1.0
         request = Request(self._episode.start.id, prompt, max_tokens, seed, stops, *sampling)
         pieces = await self._sample_whole(request)

@@ -54,6 +54,7 @@ class Runner:
         self._sandboxes = Sandboxes(config)
         self._grader = Grader(config, self._sandboxes, Path(config.out, "grades"))
         self._slots = asyncio.Semaphore(config.concurrency)
+        self._turnstile = asyncio.Lock()
 
     async def run(self, attempt: Attempt) -> Episode:
         """An episode that comes back without a grade is an `error`, and a rerun tries it again."""
@@ -61,6 +62,8 @@ class Runner:
         async with self._slots:
             for retry in range(self._config.retries + 1):
                 await pause_before(retry)
+                async with self._turnstile:  # One begins in each turn of the event loop.
+                    await asyncio.sleep(0)
                 journal = Journal(path, self._start(attempt))
                 try:
                     await self._finish(journal, attempt.task)
