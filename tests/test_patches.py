@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from images import GIT, IMAGE_TASK
-from support import patch_of, sandboxes
+from support import TASK, patch_of, sandboxes
 
 from autocompact.agent.tools import bash
 from autocompact.tasks.patches import join_patch, split_patch
@@ -45,7 +45,7 @@ async def test_line_ends_survive_and_what_set_up_made_is_left_out(backend):
 )
 async def test_the_patch_holds_every_change_however_it_was_made(backend, changes):
     async with sandboxes(backend).open(IMAGE_TASK) as workspace:
-        assert await workspace.patch() == b""
+        assert [await workspace.patch(), await workspace.patch()] == [b"", b""]
         assert "[exit code" not in await bash(workspace.sandbox, 10, changes)
         patch, before = await workspace.patch(), await bash(workspace.sandbox, 5, LISTING)
     # As text, so that a predictions file holds it whole.
@@ -57,6 +57,24 @@ async def test_the_patch_holds_every_change_however_it_was_made(backend, changes
 async def test_a_file_that_was_made_unreadable_is_still_in_the_patch(backend):
     locked = "mkdir d; echo 1 > d/a; echo 2 >> calc.py; chmod 0 d/a d calc.py"
     assert paths(await patch_of(locked, IMAGE_TASK, backend)) == ["calc.py", "d/a"]
+
+
+CHANGES = [
+    *("echo 1 >> calc.py", "sed -i y/-+/+-/ calc.py", "rm calc.py", "touch calc.py", "chmod +x *"),
+    *("echo 2 > a", "echo 3 > a", "rm -r a", "mkdir a; echo 4 > a/b", "ln -sfn calc.py a"),
+    *("mv a c", "mv c a", "chmod 0 a", "chmod 0 calc.py", r"printf '\351' > a", "true"),
+]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(CHANGES), min_size=6, max_size=12))
+async def test_patches_taken_after_each_change_equal_a_thorough_one(changes):
+    async with sandboxes().open(TASK) as quick, sandboxes().open(TASK) as thorough:
+        for change in changes:
+            for workspace in (quick, thorough):
+                await bash(workspace.sandbox, 10, change)
+            thorough.is_still = False
+            assert await quick.patch() == await thorough.patch()
 
 
 async def test_a_large_build_does_not_crowd_out_the_fix(backend):

@@ -27,12 +27,15 @@ OUR_GIT = (
 BASE = f'"$(<{BASELINE}/base)"'
 DIFF = "diff-index --patch --binary --no-renames --no-ext-diff"
 # Unlike `git add`, this also sees ignored files, and the files of nested repositories.
-_LIST_FILES = (
-    f"find . \\( {' -o '.join(f'-name {name!r}' for name in _CACHES)} \\) -prune "
-    "-o ! -type l ! -readable -exec chmod u+rwX {} \\; -false "
-    "-o \\( -type f -o -type l \\) -printf '%P\\0' "
-    "| git -c core.compression=1 update-index -z --add --remove --replace --stdin"
-)
+_FIND = f"find . \\( {' -o '.join(f'-name {name!r}' for name in _CACHES)} \\) -prune"
+_UNLOCK = "-o ! -type l ! -readable -exec chmod u+rwX {} \\; -false"
+_PRINT = "-o \\( -type f -o -type l \\) -printf '%P\\0'"
+_INDEX = "git -c core.compression=1 update-index -z --add --remove --replace --stdin"
+_LIST_FILES = f"{_FIND} {_UNLOCK} {_PRINT} | {_INDEX}"
+# The diff reads changed files itself, so the index needs updating only if the names are others.
+_NAMES = f"{BASELINE}/names"
+_LIST_AGAIN = f"""{_FIND} {_PRINT} >{_NAMES}.new && {{ cmp -s {_NAMES}.new {_NAMES} ||
+{{ {_INDEX} <{_NAMES}.new && mv {_NAMES}.new {_NAMES}; }}; }}"""
 # Files keep their bytes, whatever the repository's own attributes ask for.
 _ATTRIBUTES = f"echo '* -text -filter -ident -working-tree-encoding' >{BASELINE}/info/attributes"
 RECORD_BASE = f"""{OUR_GIT}
@@ -64,7 +67,6 @@ class Workspace:
         if result.exit_code:
             await self.check_disk()
         if result.exit_code or result.cut:
-            self.is_still = False
             return None
         if _is_text(result.output):
             return result.output
@@ -81,9 +83,10 @@ class Workspace:
         diff = f"{start}git --literal-pathspecs {DIFF} {BASE} --"
         if as_binary:
             diff = f"echo '* -diff' >>{BASELINE}/info/attributes; ({diff}); {_ATTRIBUTES}"
-        script = f"exec 2>/dev/null; {_IS_ALONE}; {OUR_GIT} {_LIST_FILES} || exit\n{diff}"
+        listing = _LIST_AGAIN if self.is_still else f": >{_NAMES}; {_LIST_FILES}"
+        script = f"exec 2>/dev/null; {_IS_ALONE}; {OUR_GIT} {listing} || exit\n{diff}"
         result = await self.sandbox.run(script, SECONDS, PATCH_BYTES)
-        self.is_still = result.output.startswith(b"1")
+        self.is_still = result.output.startswith(b"1") and not result.exit_code
         return replace(result, output=result.output[1:])
 
     async def apply(self, patch: bytes) -> Result:
