@@ -1,31 +1,78 @@
 """An episode's journal on disk: one line of JSON per transaction, so that a kill splits none."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
+from mmap import ACCESS_READ, mmap
+from operator import or_
 from pathlib import Path
+from typing import Any, get_args
 
 import msgspec
+from msgspec import Raw
 
-from autocompact.episode import FORMAT_VERSION, Entry, Episode, Message, Spans, Start, begins_with
+from autocompact.episode import (
+    FORMAT_VERSION,
+    Call,
+    Entry,
+    Episode,
+    Grade,
+    Interim,
+    Message,
+    Spans,
+    Start,
+    begins_with,
+)
 from autocompact.errors import UserError
 from autocompact.files import append_line, drop_cut_line, whole_lines
 
-_decode = msgspec.json.Decoder(list[Entry]).decode
+
+class _SkimmedMessage(Message, tag="message", frozen=True, eq=False):
+    logprobs: Raw = None  # type: ignore[assignment]
+    versions: Raw = None  # type: ignore[assignment]
 
 
-def read_episode(path: Path) -> Episode | None:
-    """None if the episode never began. A last line that a kill cut short is left out."""
-    lines = whole_lines(path)
+class _SkimmedCall(Call, tag="call", frozen=True):
+    prompt_ids: Raw = None  # type: ignore[assignment]
+
+
+_SKIMMED = {Message: _SkimmedMessage, Call: _SkimmedCall}
+_Skimmed: Any = reduce(or_, (_SKIMMED.get(kind, kind) for kind in get_args(Entry)))
+_decode, _skim = (msgspec.json.Decoder(list[kind]).decode for kind in (Entry, _Skimmed))  # type: ignore[valid-type]
+
+
+def read_episode(path: Path, skim: bool = False) -> Episode | None:
+    """None if the episode never began. A last line that a kill cut short is left out.
+
+    `skim` leaves undecoded what only training needs, which is most of a journal.
+    """
+    lines, decode = whole_lines(path), _skim if skim else _decode
     if not lines:
         return None
     try:
         version = msgspec.json.decode(lines[0])[0]["format"]
         if version != FORMAT_VERSION:
             raise UserError(f"{path} has format {version}: upgrade autocompact to read it")
-        start, *entries = [entry for line in lines for entry in _decode(line)]
+        start, *entries = [entry for line in lines for entry in decode(line)]
         assert isinstance(start, Start)
         return Episode(start, entries)
     except (msgspec.DecodeError, LookupError, TypeError) as error:
         raise UserError(f"the journal {path} is damaged: {error}") from error
+
+
+def read_grade(path: Path) -> Grade | None:
+    """From the journal's end alone: only interim grades can follow it."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
+        end = content.rfind(b"\n")
+        with suppress(msgspec.DecodeError, IndexError):  # Reading it whole will name the fault.
+            while end > 0:
+                start = content.rfind(b"\n", 0, end)
+                if not isinstance(last := _skim(content[start + 1 : end])[-1], Interim):
+                    return last if isinstance(last, Grade) else None
+                end = start
+    return None
 
 
 class Journal:

@@ -52,11 +52,15 @@ def measure(cases: Sequence[str]) -> Iterator[Line]:
 
 
 def _build(run: Path) -> dict[str, float]:
-    began = time.monotonic()
-    job = subprocess.Popen([sys.executable, "-m", "autocompact", "report", run], stdout=sys.stderr)
-    _, status, usage = os.wait4(job.pid, 0)
+    return dict(zip(("build_seconds", "build_megabytes"), command("report", run), strict=True))
+
+
+def command(*words: object) -> tuple[float, float]:
+    """Its seconds, and its peak memory in MiB."""
+    began, whole = time.monotonic(), [sys.executable, "-m", "autocompact", *map(str, words)]
+    _, status, usage = os.wait4(subprocess.Popen(whole, stdout=subprocess.DEVNULL).pid, 0)
     assert status == 0
-    return {"build_seconds": time.monotonic() - began, "build_megabytes": usage.ru_maxrss / 1024}
+    return time.monotonic() - began, usage.ru_maxrss / 1024
 
 
 def _open(path: Path) -> dict[str, float]:
@@ -82,15 +86,16 @@ def make_run(run: Path, tasks: int = TASKS) -> float:
         for n in range(tasks)
         for repeat in range(REPEATS)
     ]
-    writer = _Writer()
+    writer = Writer()
     for arm, task, repeat in names:
         start = Start(FORMAT_VERSION, episode_id(arm, task, repeat), task, arm, repeat, 0, [])
         writer.write(Journal(journal_path(run, start.id), start), ARMS[arm])
     return writer.tokens / len(names)
 
 
-class _Writer:
-    def __init__(self) -> None:
+class Writer:
+    def __init__(self, turns: tuple[int, int, int] = (20, 110, 25)) -> None:
+        self._turns = turns  # The fewest, the most and the commonest.
         sources = sorted(Path(os.__file__).parent.glob("*.py"))
         self._text = "".join(path.read_text(errors="replace") for path in sources)
         self._draw, self.tokens = random.Random(0), 0
@@ -101,7 +106,7 @@ class _Writer:
         draw, opening = self._draw, [self._say("system", 600), self._say("user", 900)]
         context, size, patch = opening, 1500, b"diff --git a/x.py b/x.py\n--- a/x.py\n+++ b/x.py\n"
         added = size
-        for turn in range(turns := round(draw.triangular(20, 110, 25))):
+        for turn in range(turns := round(draw.triangular(*self._turns))):
             if threshold and size > threshold:
                 summary = self._call(journal, context, "summary", size, added, 500)
                 context = [*opening, *context[-4:], Message("user", "compressor", summary.content)]

@@ -1,9 +1,13 @@
+import re
+
 import pytest
 from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play, tool_results
 
-from autocompact.episode import ToolCall
+from autocompact.config import Config
+from autocompact.episode import Interim, ToolCall
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.journal import read_episode
+from autocompact.evaluate.figures import measure
+from autocompact.journal import Journal, read_episode, read_grade
 from autocompact.runner.folder import journal_path
 
 
@@ -87,3 +91,15 @@ def test_a_journal_that_cannot_be_read_is_named(tmp_path, content, fault):
     (tmp_path / "e.jsonl").write_text(content)
     with pytest.raises(UserError, match=fault):
         read_episode(tmp_path / "e.jsonl")
+
+
+async def test_a_grade_is_read_from_the_journal_s_end_wherever_a_kill_cut_it(tmp_path, qwen):
+    episode, _ = await play(tmp_path, qwen, [FIX, SUBMIT])
+    path = journal_path(tmp_path, episode.start.id)
+    Journal(path, episode.start).commit(Interim(1, False, False))
+    skimmed, whole = read_episode(path, skim=True), path.read_bytes()
+    assert measure(skimmed, Config()) == measure(episode, Config())
+    assert read_grade(path) == episode.grade and episode.grade.resolved
+    for size in {*range(0, len(whole), 97), *(m.end() for m in re.finditer(b"\n", whole))}:
+        path.write_bytes(whole[:size])
+        assert read_grade(path) == getattr(read_episode(path), "grade", None)

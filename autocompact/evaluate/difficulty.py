@@ -24,7 +24,7 @@ def check_other_run(other: Path, compared: Iterable[Path]) -> None:
 
 def labels_from(other: Path) -> dict[str, str]:
     verdicts = defaultdict(set)
-    for episode in read_episodes(other.expanduser()):
+    for episode in read_episodes(other.expanduser(), skim=True):
         if episode.grade:
             verdicts[episode.start.task].add(episode.grade.official)
     return {

@@ -24,7 +24,7 @@ def write_predictions(run: Path, arms: Sequence[str]) -> None:
     (run / "preds").mkdir(exist_ok=True)
     for arm in arms:
         repeats = defaultdict(list)
-        for episode in read_episodes(run, arm):
+        for episode in read_episodes(run, arm, skim=True):
             if episode.reason:
                 patch = episode.patch.decode(errors="replace")
                 repeats[episode.start.member].append(Prediction(episode.start.task, patch, arm))

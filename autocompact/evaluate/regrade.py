@@ -69,7 +69,7 @@ def _ungraded(
         budgets = budgets_of(config, settings)
         for repeat in range(config.repeats if budgets else 0):
             path = journal_path(Path(config.out), episode_id(arm, task.id, repeat))
-            if (episode := read_episode(path)) and episode.grade:
+            if (episode := read_episode(path, skim=True)) and episode.grade:
                 found = stops(episode, Meter(episode, settings).spent, budgets)
                 for patch, calls in {s.patch: s.calls for s in found if not s.verdict}.items():
                     yield Journal(path, episode.start, episode), calls, patch

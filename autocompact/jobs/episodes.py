@@ -21,7 +21,7 @@ from autocompact.evaluate.predictions import write_predictions
 from autocompact.evaluate.regrade import grade_the_rest
 from autocompact.evaluate.roster import write_roster
 from autocompact.hashing import derive_seed
-from autocompact.journal import read_episode
+from autocompact.journal import read_grade
 from autocompact.policies.load import load_policy
 from autocompact.recipe import Job
 from autocompact.runner.admit import admit
@@ -71,9 +71,8 @@ class _Arm:
                 # The arm is no part of the seed, so that arms can be compared in pairs.
                 seed = derive_seed(config.seed, task.id, repeat)
                 attempt = Attempt(name, task.id, task, repeat, seed)
-                stored = read_episode(journal_path(Path(config.out), attempt.id))
-                if stored and stored.grade:
-                    self._counts[stored.outcome] += 1
+                if grade := read_grade(journal_path(Path(config.out), attempt.id)):
+                    self._counts["resolved" if grade.resolved else "unresolved"] += 1
                 else:
                     self._left.append(attempt)
         self._total = len(self._left) + self._counts.total()

@@ -73,7 +73,7 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
     for arm in dict.fromkeys([*manifest.identity, *evaluations]):
         settings, figures = manifest.settings(arm), []
         budgets = budgets_of(config, settings)
-        for episode in read_episodes(run, arm):
+        for episode in read_episodes(run, arm, skim=config.job != "collect"):
             figures.append(measure(episode, settings, budgets))
             corrections += islice(_corrections(episode), _CORRECTIONS - len(corrections))
             if visit:

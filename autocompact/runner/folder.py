@@ -72,9 +72,9 @@ def journal_paths(run: Path, arm: str = "*") -> list[Path]:
     return sorted((run / "episodes").glob(f"{arm}/*.jsonl"))
 
 
-def read_episodes(run: Path, arm: str = "*") -> Iterator[Episode]:
+def read_episodes(run: Path, arm: str = "*", skim: bool = False) -> Iterator[Episode]:
     """One at a time, so that a run of any size can be read."""
-    return filter(None, map(read_episode, journal_paths(run, arm)))
+    return filter(None, (read_episode(path, skim) for path in journal_paths(run, arm)))
 
 
 def read_manifest(run: Path) -> Manifest:
