@@ -151,19 +151,27 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def show(arguments: argparse.Namespace) -> None:
-    from autocompact.journal import read_episode
     from autocompact.report.results import read_results
     from autocompact.report.tables import arms_table
     from autocompact.report.terminal import episode_list, table, transcript
-    from autocompact.runner.folder import journal_path
+    from autocompact.runner.folder import find_episode
 
     if arguments.episode is None:
         results = read_results(arguments.run)
         print(episode_list(results), table(arms_table(results.arms)), sep="\n\n")
-    elif episode := read_episode(journal_path(arguments.run, arguments.episode)):
-        print(transcript(episode))
     else:
-        raise UserError(f"no episode {arguments.episode}: `autocompact show RUN` lists them")
+        print(transcript(find_episode(arguments.run, arguments.episode)))
+
+
+def replay(arguments: argparse.Namespace) -> None:
+    from autocompact.jobs.replay import replay
+    from autocompact.report.terminal import transcript
+
+    fork = arguments.episode, arguments.turn, arguments.compact
+    out, episodes = replay(arguments.run, *fork, arguments.overrides)
+    print(transcript(episodes[0], first_turn=arguments.turn), end="\n\n")
+    for episode in episodes:
+        print(f"{episode.outcome}: autocompact show {out} {episode.start.id}")
 
 
 def payback(arguments: argparse.Namespace) -> None:
@@ -228,6 +236,15 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("run", type=Path)
     command.add_argument("episode", nargs="?")
     command.set_defaults(handler=show)
+
+    command = commands.add_parser("replay", help="continue an episode from one of its turns")
+    command.add_argument("run", type=Path)
+    command.add_argument("episode")
+    purpose = "the first turn to take anew, as `show` numbers them"
+    command.add_argument("--from", dest="turn", type=int, required=True, help=purpose)
+    command.add_argument("--compact", action="store_true", help="compact at that turn")
+    command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    command.set_defaults(handler=replay)
 
     command = commands.add_parser("payback", help="further calls after which a compaction has paid")
     command.add_argument("overrides", nargs="*", default=[], metavar="prices.key=value")

@@ -190,6 +190,14 @@ class EvaluationConfig(Section):
     pairs: bool = False  # Export what the compressor wrote in solved episodes, for SFT.
 
 
+class TimingConfig(Section):
+    """Measures what compacting is worth, with the evaluation's top-level policy."""
+
+    after_steps: list[Count] = []  # Episodes are forked after each of these. Empty: not measured.
+    continuations: Annotated[int, Meta(ge=2, multiple_of=2)] = 8  # Of each kind, at each fork.
+    fixed: str | None = None  # The arm that is the fixed schedule. Unset: the best single step.
+
+
 class JudgeConfig(Section):
     model: str = ""  # The model's id at its endpoint.
     api: Literal["responses", "chat", "terminal"] = "responses"  # `terminal` asks you.
@@ -234,6 +242,9 @@ class GrpoConfig(Section):
     loss: Literal["token_mean", "episode_mean"] = "token_mean"
     mask_unfinished: bool = False  # Episodes that did not submit count only in the baseline.
     kl: NotNegative = 0  # The weight of a KL term towards the starting model.
+    cost_weight: NotNegative = 0  # The reward loses so much for each USD of modelled cost.
+    fork_rate: Annotated[float, Meta(ge=0, le=1)] = 0  # The share of choices that get fork credit.
+    max_tokens: Count | None = None  # Training ends once so many were sampled, in forks too.
     eval_share: Annotated[float, Meta(ge=0, lt=1)] = 0  # Of the tasks: evaluated, never trained on.
     eval_every: Count = 10  # Updates between evaluations.
     max_gap: Positive = 0.25  # Between sampler and learner, in nats per token. More stops the run.
@@ -292,6 +303,9 @@ class ClusterConfig(Section):
 
 
 class PretrainConfig(Section):
+    kind: Literal["phases", "timing"] = (
+        "phases"  # Of the tasks. `timing` goes on from policy.model.
+    )
     steps: Count = 2000
     batch_size: Count = 32
     learning_rate: Positive = 1e-3
@@ -320,6 +334,7 @@ class Config(Section, kw_only=True):
     optimizer: HelperConfig = field(default_factory=HelperConfig)
     optimize: OptimizeConfig = field(default_factory=OptimizeConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    timing: TimingConfig = field(default_factory=TimingConfig)
     sft: SftConfig = field(default_factory=SftConfig)
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
     learner: LearnerConfig = field(default_factory=LearnerConfig)

@@ -163,6 +163,14 @@ class Interim(Record, frozen=True):
     official: bool
 
 
+class Fork(Record, frozen=True):
+    """The entries before this one are another episode's."""
+
+    parent: str
+    calls: int  # Among those entries.
+    compact: bool = False  # The harness makes the next move, which is a compaction.
+
+
 class Failure(Record, frozen=True):
     """Our infrastructure failed. A retry goes on from the entries before this one."""
 
@@ -170,7 +178,7 @@ class Failure(Record, frozen=True):
 
 
 _Moves = Call | Review | Ruling | View | Step | Compaction | Stop
-Entry = Start | Message | _Moves | Grade | Interim | Failure
+Entry = Start | Message | _Moves | Grade | Interim | Failure | Fork
 
 
 @dataclass
@@ -198,6 +206,8 @@ class Rewrite:
 class Episode:
     def __init__(self, start: Start, entries: Iterable[Entry] = ()) -> None:
         self.start = start
+        self.entries: list[Entry] = []  # After the start.
+        self.fork: Fork | None = None
         self.messages: list[Message] = []
         self.context: list[Message] = []
         self.exchanges: list[Exchange] = []
@@ -237,6 +247,10 @@ class Episode:
         return bool(self.rewrites)
 
     @property
+    def must_compact(self) -> bool:
+        return bool(self.fork and self.fork.compact and self.fork.calls == len(self.exchanges))
+
+    @property
     def pending(self) -> Exchange | None:
         """The latest exchange, until its reply has been acted on."""
         latest = self.exchanges[-1] if self.exchanges else None
@@ -252,6 +266,7 @@ class Episode:
         return messages
 
     def apply(self, entry: Entry) -> None:
+        self.entries.append(entry)
         match entry:
             case Message():
                 self._numbers[entry] = len(self.messages)
@@ -281,6 +296,8 @@ class Episode:
                 self.interims[entry.calls] = entry
             case Failure():
                 self.failures.append(entry.cause)
+            case Fork():
+                self.fork = entry
 
     def _apply_compaction(self, compaction: Compaction) -> None:
         self.compactions.append(compaction)

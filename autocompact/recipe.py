@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from autocompact.config import Config, PricesConfig
+from autocompact.config import Config, EvaluationConfig, PricesConfig, TimingConfig
 from autocompact.errors import UserError
 from autocompact.files import find, read_yaml
 
+FORKS = "forks"  # The run folder, within an evaluation's, of its timing measurement.
 DEFAULT_ARM = {"evaluate": "default", "collect": "collect", "optimize": "optimize"}
 _ARM_KEYS = {"policy", "context", "limits", "prices", "compressor", "prompts", "concurrency"}
 _RUN_FILES = {
@@ -32,6 +33,7 @@ _RUN_FILES = {
     "logs",
     "official",
     "adapter",
+    FORKS,
 }
 _TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "retries")
 
@@ -40,6 +42,26 @@ _TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "re
 class Job:
     config: Config
     arms: dict[str, Config]
+
+    @property
+    def configs(self) -> list[Config]:
+        """All settings under which it runs a policy."""
+        measures = self.config.job == "evaluate" and self.config.timing.after_steps
+        return [*self.arms.values(), *([trunk_settings(self.config)] if measures else [])]
+
+
+def trunk_settings(config: Config) -> Config:
+    """For the episodes of a timing measurement."""
+    return replace(
+        config,
+        out=str(Path(config.out, FORKS)),
+        context=replace(config.context, strategy="held"),
+        tasks=replace(config.tasks, validate=False),
+        evaluation=EvaluationConfig(budgets=(), gold=False),
+        timing=TimingConfig(),
+        arms={},
+        stages={},
+    )
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
@@ -90,6 +112,15 @@ def load_settings(source: str, overrides: Sequence[str]) -> Config:
     return replace(job.config, tasks=replace(job.config.tasks, source=source))
 
 
+def load_stored(config: Config, out: str, overrides: Sequence[str]) -> Job:
+    """A stored run's settings, for episodes of a new one in this process."""
+    plain = {"job": "evaluate", "runtime": "local", "out": out, "repeats": 1, "hardware": None}
+    others: dict[str, Any] = {"arms": {}, "stages": {}, "timing": {}, "evaluation": {}}
+    return _load(
+        "settings", OmegaConf.create(msgspec.to_builtins(config) | plain | others), overrides
+    )[-1]
+
+
 def load_prices(overrides: Sequence[str]) -> PricesConfig:
     if others := [override for override in overrides if not override.startswith("prices")]:
         raise UserError(f"`{others[0]}`: the keys here are those of prices, such as prices.preset")
@@ -106,6 +137,8 @@ def _job(settings: dict[str, Any], place: str) -> Job:
             raise UserError(f"{place}arms.{name}: `{min(fixed)}` must be the same for all arms")
     if config.job == "evaluate" and config.evaluation.reference not in (None, *arms):
         raise UserError(f"{place}evaluation.reference names no arm")
+    if config.job == "evaluate" and config.timing.fixed not in (None, *arms):
+        raise UserError(f"{place}timing.fixed names no arm")
     return Job(config, arms or {DEFAULT_ARM.get(config.job, "train"): config})
 
 

@@ -28,7 +28,7 @@ from support import (
 from test_sft import wandb_history
 
 from autocompact.cli import main
-from autocompact.config import GrpoConfig, LearnerConfig
+from autocompact.config import Config, GrpoConfig, LearnerConfig
 from autocompact.runner.folder import read_episodes
 from autocompact.train.describe import describe
 from autocompact.train.health import compaction_alarm
@@ -53,7 +53,7 @@ async def group(tmp_path, practice):
 def test_each_loss_weighs_episodes_as_defined(group):
     def parts(**switches):
         """Each episode's part of the loss, if every token's log-probability were -1."""
-        rows, tokens = weigh([group], 0, GrpoConfig(**switches))
+        rows, tokens = weigh([group], 0, Config(grpo=GrpoConfig(**switches)))
         first, second, *rest = (sum(row.weights) / tokens for row in rows)
         return pytest.approx([first + second, *rest], rel=1e-4)
 
@@ -66,7 +66,7 @@ def test_each_loss_weighs_episodes_as_defined(group):
 
 
 def test_the_kl_term_covers_groups_without_signal(group):
-    rows, tokens = weigh([group[1:]], 0, GrpoConfig(kl=0.1))
+    rows, tokens = weigh([group[1:]], 0, Config(grpo=GrpoConfig(kl=0.1)))
     assert sum(sum(row.shares) for row in rows) == tokens
     assert not any(weight for row in rows for weight in row.weights)
 

@@ -7,7 +7,7 @@ from autocompact.agent import tools
 from autocompact.agent.reading import only_reads
 from autocompact.agent.review import Reviewer, question
 from autocompact.agent.state import StepState
-from autocompact.agent.window import Window, only_compacts
+from autocompact.agent.window import Window, calls_compact, only_compacts
 from autocompact.compaction import Strategy, Summarize, find_strategy
 from autocompact.config import Config
 from autocompact.cost import Meter
@@ -35,6 +35,8 @@ from autocompact.prompts import Prompts
 
 NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
 NOT_RUN = "Not run, because another call in this reply is invalid."
+HELD = "Not now. Go on with the task."
+_DRAWS = 8  # For a reply that does not compact, where compaction is held off.
 
 
 class _OverBudget(Exception):
@@ -94,6 +96,8 @@ class Agent:
 
     async def _consult(self) -> list[Message] | Summarize | None:
         """What the strategy makes of the latest step."""
+        if self._episode.must_compact:
+            return None if self._strategy.offers_tool else Summarize()
         if not self._episode.just_stepped or type(self._strategy).after_step is Strategy.after_step:
             return None
         means = self._window, self._ruler, self._compressor, self._aside
@@ -160,11 +164,25 @@ class Agent:
         if max_tokens < 1:
             return None
         try:
+            if purpose == "action":
+                return await self._action(context, max_tokens, seed)
             return await self._session.reply(context, purpose, max_tokens, seed)
         except WindowExceeded as error:
             if self._ruler.size(context) + max_tokens < self._config.context.window * 0.8:
                 raise UserError(f"context.window is larger than the server's: {error}") from None
             return None
+
+    async def _action(self, context: list[Message], max_tokens: int, seed: int) -> Reply | None:
+        if self._episode.must_compact:
+            call = Message("assistant", "harness", "", (ToolCall("compact"),))
+            given = self._session.given(context, call)
+            return given if given.usage.output <= max_tokens else None
+        for draw in range(_DRAWS if self._strategy.holds else 1):
+            drawn = derive_seed(seed, draw) if draw else seed
+            reply = await self._session.reply(context, "action", max_tokens, drawn)
+            if not calls_compact(reply.message):
+                break
+        return reply
 
     def _store(
         self, purpose: Purpose, context: list[Message], reply: Reply, trigger: Trigger | None = None
@@ -229,6 +247,9 @@ class Agent:
         if reply.problem or not reply.calls:
             return [Message("user", "harness", reply.problem or NO_CALL)]
         faults = [tools.check_call(call, self._episode.start.tools) for call in reply.calls]
+        if self._strategy.holds and reply.author != "harness":
+            pairs = zip(reply.calls, faults, strict=True)
+            faults = [HELD if call.name == "compact" else fault for call, fault in pairs]
         return [
             self._result(call, f"Error: {fault}" if fault else NOT_RUN)
             for call, fault in zip(reply.calls, faults, strict=True)
@@ -236,11 +257,8 @@ class Agent:
         ]
 
     async def _execute(self, call: ToolCall, workspace: Workspace) -> str:
-        timeout = self._config.limits.command_seconds
-        if call.name == "bash":
-            return await tools.bash(workspace.sandbox, timeout, **call.arguments)
-        if call.name == "edit":
-            return await tools.edit(workspace.sandbox, timeout, **call.arguments)
+        if call.name in ("bash", "edit"):
+            return await tools.run(call, workspace.sandbox, self._config.limits.command_seconds)
         return self._prompts.compacting if call.name == "compact" else "Submitted."
 
     def _result(self, call: ToolCall, text: str) -> Message:

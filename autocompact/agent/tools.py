@@ -60,6 +60,13 @@ def check_call(call: ToolCall, tools: Sequence[ToolSchema]) -> str | None:
     return None
 
 
+async def run(call: ToolCall, sandbox: Sandbox, timeout: float) -> str:
+    """A checked call of `bash` or `edit`."""
+    if call.name == "bash":
+        return await bash(sandbox, timeout, **call.arguments)
+    return await edit(sandbox, timeout, **call.arguments)
+
+
 async def bash(sandbox: Sandbox, timeout: float, command: str) -> str:
     result = await sandbox.run(command, timeout, _OUTPUT_BYTES)
     text = result.text

@@ -124,5 +124,9 @@ class Window:
         return self._ruler.size(self._opening + asking) - self._ruler.size(self._opening)
 
 
+def calls_compact(reply: Message) -> bool:
+    return any(call.name == "compact" for call in reply.calls)
+
+
 def only_compacts(reply: Message) -> bool:
     return {call.name for call in reply.calls} == {"compact"}

@@ -9,7 +9,7 @@ from autocompact.compaction.llmlingua import LlmLingua
 from autocompact.compaction.mask_observations import MaskObservations
 from autocompact.compaction.retrieval import Retrieval
 from autocompact.compaction.rubric import Rubric
-from autocompact.compaction.summaries import Interval, Learned, SummaryIgnored, Threshold
+from autocompact.compaction.summaries import Held, Interval, Learned, SummaryIgnored, Threshold
 from autocompact.errors import UserError
 from autocompact.plugins import load_class
 
@@ -26,6 +26,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "rubric": Rubric,
     "guideline": Guideline,
     "learned": Learned,
+    "held": Held,
     "summary_ignored": SummaryIgnored,
 }
 

@@ -49,6 +49,7 @@ class Strategy:
     """Each episode has one of its own. What it stores is lost when the episode is resumed."""
 
     offers_tool: ClassVar[bool] = False  # The agent has compact().
+    holds: ClassVar[bool] = False  # But a reply that calls it is drawn again, and at last refused.
     always_forces: ClassVar[bool] = False  # It summarizes a full window, even with no `force_at`.
     needs: ClassVar[dict[str, str]] = {}  # Modules that it imports, and the extra that has each.
 

@@ -19,6 +19,12 @@ class Learned(Strategy):
     offers_tool = True
 
 
+class Held(Learned):
+    """The control for timing: the same prompt, and no compaction of the agent's own."""
+
+    holds = True
+
+
 class SummaryIgnored(Learned):
     """The control that shows what a summary is worth: it is written, and then left out."""
 

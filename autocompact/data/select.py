@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+from autocompact.agent.window import calls_compact
 from autocompact.data.examples import Call, Example, Function, Turn
 from autocompact.data.filters import Drop, reply_fault, segment_fault
 from autocompact.data.segments import split_exchanges, with_ids
@@ -26,7 +27,7 @@ class Kept:
 
 def select(episode: Episode) -> Iterator[Example | Dropped]:
     for found in sift(episode):
-        yield _example(episode, found) if isinstance(found, Kept) else found
+        yield as_example(episode, found) if isinstance(found, Kept) else found
 
 
 def sift(episode: Episode) -> Iterator[Kept | Dropped]:
@@ -53,12 +54,12 @@ def kind_of(exchange: Exchange) -> ReviewPoint | None:
     """What a reply teaches about compaction."""
     if exchange.call.purpose == "summary":
         return "summary"
-    if any(call.name == "compact" for call in exchange.reply.calls):
+    if calls_compact(exchange.reply):
         return "trigger"
     return "continuation" if exchange.review and exchange.review.point == "continuation" else None
 
 
-def _example(episode: Episode, kept: Kept) -> Example:
+def as_example(episode: Episode, kept: Kept) -> Example:
     segment, trained = kept.segment, kept.trained
     messages = [*episode.resolve(segment[-1].call.context), segment[-1].reply]
     replies, kinds = {exchange.reply for exchange in trained}, set(map(kind_of, trained))

@@ -5,21 +5,23 @@ import os
 import shlex
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Protocol
+from dataclasses import replace
+from typing import Protocol, cast
 
 from autocompact.config import Config
 from autocompact.environments.docker_store import DockerStore
 from autocompact.environments.folder_store import FolderStore
 from autocompact.environments.host import HostParts, host_parts
+from autocompact.environments.snapshots import Snapshots
 from autocompact.environments.workspace import RECORD_BASE, Workspace
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.hashing import digest
 from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import REPOSITORY, Environment, Opener
 from autocompact.sandbox.bubblewrap import open_bubblewrap
-from autocompact.sandbox.docker import open_docker
+from autocompact.sandbox.docker import Container, open_docker
 from autocompact.tasks.task import CORPUS, Checkout, Image, InlineFiles, Repository, Task, image_of
 
 _OPENERS: dict[str, Opener] = {
@@ -51,6 +53,7 @@ class Sandboxes:
         self._stores: dict[str, Store] = {}
         self._ready: dict[str, Environment] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._snapshots = Snapshots()
         self._preparing = asyncio.Semaphore(config.images.parallel)
         # Hundreds of starts at once would take the CPUs from the episodes that are under way.
         self._starting = asyncio.Semaphore(4 * len(os.sched_getaffinity(0)))
@@ -109,6 +112,29 @@ class Sandboxes:
                 workspace = Workspace(await closing.enter_async_context(sandbox))
                 await _fill(workspace, task.repository, patch)
             yield workspace
+
+    @asynccontextmanager
+    async def open_built(
+        self, task: Task, key: str, build: Callable[[Workspace], Awaitable[None]]
+    ) -> AsyncIterator[Workspace]:
+        """A fresh sandbox after `build`. On Docker, those of one key start from one snapshot."""
+        if self.backend(task) != "docker":
+            async with self.open(task) as workspace:
+                await build(workspace)
+                yield workspace
+            return
+
+        async def make(image: str) -> None:
+            async with self.open(task) as workspace:
+                await build(workspace)
+                await cast(Container, workspace.sandbox).save(image)
+
+        environment = await self.environment(task)
+        async with (
+            self._snapshots.hold(key, make) as image,
+            open_docker(replace(environment, root=image), self._limits) as sandbox,
+        ):
+            yield Workspace(sandbox)
 
     def _store(self, backend: str) -> Store:
         if backend not in self._stores:

@@ -89,6 +89,16 @@ class Workspace:
         self.is_still = result.output.startswith(b"1") and not result.exit_code
         return replace(result, output=result.output[1:])
 
+    async def reset(self, patch: bytes) -> bool:
+        """Makes `patch` the work tree's whole change. False if that fails."""
+        if (found := await self.patch()) in (patch, None):
+            return found is not None
+        undone = (
+            not found
+            or not (await self.git("exec git apply -R --whitespace=nowarn", found)).exit_code
+        )
+        return undone and not (patch and (await self.apply(patch)).exit_code)
+
     async def apply(self, patch: bytes) -> Result:
         return await self.git("exec git apply --whitespace=nowarn", patch)
 

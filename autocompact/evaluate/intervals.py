@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import sqrt
 from statistics import NormalDist, fmean
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +25,18 @@ def rate_interval(shares: Sequence[float], episodes: int) -> Interval:
     return max(0.0, (middle - reach) / scale), min(1.0, (middle + reach) / scale)
 
 
+def estimates(columns: Sequence[Sequence[float]]) -> list[dict[str, Any]]:
+    """Each column's mean and interval. One task shows no spread, so it gives no interval."""
+    intervals = bootstrap(columns) if len(columns[0]) > 1 else [None] * len(columns)
+    return [{"mean": fmean(c), "interval": i} for c, i in zip(columns, intervals, strict=True)]
+
+
 def bootstrap(columns: Sequence[Sequence[float]]) -> list[Interval]:
     """The percentile interval of each column's mean. All have one value for each task."""
+    return percentiles(resampled_means(columns))
+
+
+def resampled_means(columns: Sequence[Sequence[float]]) -> Any:
     values, random = np.array(columns, float).T, np.random.default_rng(0)
     tasks, means = len(values), []
     at_once = max(1, _DRAWS_AT_ONCE // tasks)
@@ -34,5 +45,9 @@ def bootstrap(columns: Sequence[Sequence[float]]) -> list[Interval]:
         drawn = random.integers(tasks, size=(count, tasks)) + tasks * np.arange(count)[:, None]
         times = np.bincount(drawn.ravel(), minlength=count * tasks).reshape(count, tasks)
         means.append(times @ values / tasks)
-    low, high = np.quantile(np.concatenate(means), [0.025, 0.975], axis=0).tolist()
+    return np.concatenate(means)
+
+
+def percentiles(resamples: Any) -> list[Interval]:
+    low, high = np.quantile(resamples, [0.025, 0.975], axis=0).tolist()
     return list(zip(low, high, strict=True))

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from autocompact.evaluate.arm import Arm
-from autocompact.evaluate.intervals import bootstrap
+from autocompact.evaluate.intervals import estimates
 from autocompact.evaluate.summary import READINGS
 
 ByTask = Mapping[str, float]
@@ -39,10 +39,7 @@ def _rank(arm: Arm) -> tuple[float, float]:
 
 
 def _paired(pairs: list[tuple[ByTask, ByTask]]) -> list[dict[str, Any] | None]:
-    """One task shows no spread, so it gives no interval."""
     tasks = sorted(pairs[0][0].keys() & pairs[0][1].keys())
     if not tasks:
         return [None] * len(pairs)
-    columns = [[one[task] - other[task] for task in tasks] for one, other in pairs]
-    intervals = bootstrap(columns) if len(tasks) > 1 else [None] * len(pairs)
-    return [{"mean": fmean(c), "interval": i} for c, i in zip(columns, intervals, strict=True)]
+    return [*estimates([[one[task] - other[task] for task in tasks] for one, other in pairs])]

@@ -22,7 +22,7 @@ _NESTED_EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
 def check_recipe(jobs: Sequence[Job], dry_run: bool = False) -> None:
     coming: set[Path] = set()  # What earlier stages will have written.
     for job in jobs:
-        for config in job.arms.values():
+        for config in job.configs:
             absent = {Path(config.policy.model)} if dry_run and is_elsewhere(config) else set()
             _check_job(config, coming | absent)
         coming |= {Path(job.config.out, name) for name in ("", "model", "ut.yaml", "utco.yaml")}
@@ -35,7 +35,7 @@ def is_elsewhere(config: Config) -> bool:
 
 
 def check_installed(jobs: Sequence[Job]) -> None:
-    configs = [config for job in jobs for config in job.arms.values()]
+    configs = [config for job in jobs for config in job.configs]
     require({module: extra for config in configs for module, extra in _needs(config).items()})
     for config in configs:
         if _serves(config) and config.runtime == "local" and not shutil.which("vllm"):
@@ -131,7 +131,7 @@ def _check_strategy(config: Config, coming: Collection[Path]) -> None:
         load_instructions(config)
         if context.strategy != "guideline":
             raise UserError("an optimization needs context.strategy=guideline")
-    elif config.job != "evaluate" and context.strategy in ("rubric", "guideline"):
+    elif config.job != "evaluate" and context.strategy in ("rubric", "guideline", "held"):
         raise UserError(f"context.strategy={context.strategy} is for evaluation only")
     if context.tail_guard and not config.prices.cached_rate:
         raise UserError("context.tail_guard needs prices, with a cached price above 0")
@@ -213,6 +213,10 @@ def _check_grpo(config: Config) -> None:
         raise UserError("GRPO trains on sampled token ids, and policy.backend=chat gives none")
     if config.runtime == "local" and policy.backend != "local":
         raise UserError("GRPO with runtime=local samples in process: set policy.backend=local")
+    if config.grpo.cost_weight and not config.prices.are_set:
+        raise UserError("grpo.cost_weight needs prices: set prices.preset, or input and output")
+    if config.grpo.fork_rate and not find_strategy(config.context.strategy).offers_tool:
+        raise UserError("grpo.fork_rate credits the choice to compact, so it needs that tool")
     if policy.temperature == 0 or policy.top_p not in (None, 1):
         raise UserError("GRPO needs policy.temperature above 0 and policy.top_p=1")
 

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from tqdm import tqdm
@@ -36,7 +37,8 @@ Run = Callable[[Attempt], Awaitable[Episode]]
 _ERRORS_IN_A_ROW = 32
 
 
-def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
+def run_episodes(job: Job, tasks: Sequence[Task]) -> list[Task]:
+    """Gives the tasks that were admitted."""
     run = Path(job.config.out)
     identities = {arm: identity(config, tasks) for arm, config in job.arms.items()}
     record_manifest(run, job.config, identities, job.arms)
@@ -45,7 +47,7 @@ def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
         write_roster(job.config, tasks)
     try:
         for arm, config in job.arms.items():
-            _Arm(arm, config, tasks).run()
+            Attempts(arm, config, _attempts(arm, config, tasks)).run()
     finally:
         if job.config.job == "collect":  # Also when a cap or a quota has stopped it.
             from autocompact.collect.export import export
@@ -58,23 +60,28 @@ def run_episodes(job: Job, tasks: Sequence[Task]) -> None:
         grade_the_rest(job.config, tasks)
         if job.config.evaluation.official:
             rescore(job.config, tasks)
+    return tasks
 
 
-class _Arm:
-    def __init__(self, name: str, config: Config, tasks: Sequence[Task]) -> None:
+def _attempts(arm: str, config: Config, tasks: Sequence[Task]) -> Iterator[Attempt]:
+    """The arm is no part of the seed, so that arms can be compared in pairs."""
+    for repeat, task in product(range(config.repeats), tasks):
+        yield Attempt(arm, task.id, task, repeat, derive_seed(config.seed, task.id, repeat))
+
+
+class Attempts:
+    """Runs those that have no grade yet."""
+
+    def __init__(self, name: str, config: Config, attempts: Iterable[Attempt]) -> None:
         self._name, self._config = name, config
         self._counts = Counter({"resolved": 0, "unresolved": 0, "error": 0})
         self._errors_in_a_row = 0
         self._left: list[Attempt] = []
-        for repeat in range(config.repeats):
-            for task in tasks:
-                # The arm is no part of the seed, so that arms can be compared in pairs.
-                seed = derive_seed(config.seed, task.id, repeat)
-                attempt = Attempt(name, task.id, task, repeat, seed)
-                if grade := read_grade(journal_path(Path(config.out), attempt.id)):
-                    self._counts["resolved" if grade.resolved else "unresolved"] += 1
-                else:
-                    self._left.append(attempt)
+        for attempt in attempts:
+            if grade := read_grade(journal_path(Path(config.out), attempt.id)):
+                self._counts["resolved" if grade.resolved else "unresolved"] += 1
+            else:
+                self._left.append(attempt)
         self._total = len(self._left) + self._counts.total()
 
     def run(self) -> None:

@@ -18,6 +18,7 @@ from autocompact.files import write_json
 from autocompact.jobs.checks import require
 from autocompact.jobs.episodes import run_episodes
 from autocompact.jobs.optimize import run_optimize
+from autocompact.jobs.timing import measure_timing
 from autocompact.recipe import Job
 from autocompact.report.exports import log_to_wandb
 from autocompact.report.html import Report
@@ -65,7 +66,7 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
             check_harness(tasks)
         if job.config.job == "grpo":
             planned_steps(job.config.grpo, len(tasks))
-        for config in job.arms.values():
+        for config in job.configs:
             policy = origins.get(Path(config.policy.model), config.policy)
             origins[Path(config.out, "model")] = policy
             if tasks:
@@ -93,7 +94,9 @@ def _run(job: Job, tasks: list[Task]) -> None:
 
         check_shared(job.config)
     if job.config.job in ("collect", "evaluate"):
-        run_episodes(job, tasks)
+        tasks = run_episodes(job, tasks)
+        if job.config.job == "evaluate" and job.config.timing.after_steps:
+            measure_timing(job.config, tasks)
         return
     if job.config.job == "optimize":
         run_optimize(job.config, tasks)

@@ -63,14 +63,15 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
     _record(config, tasks)
     tasks = admit(config, tasks)
     run, steps = Path(config.out), planned_steps(config.grpo, len(tasks))
-    if is_exported(run, steps):
+    length = f"{steps}, {most} tokens" if (most := config.grpo.max_tokens) else steps
+    if is_exported(run, length):
         return
 
     async def train(runtime: Runtime, track: Tracker) -> None:
         try:
             checkpoints = Checkpoints(run, runtime.learner, config.learner, track)
             await grpo.Grpo(config, tasks, runtime, checkpoints).train()
-            export_model(config, runtime.learner, load_format(config.policy).tokenizer, steps)
+            export_model(config, runtime.learner, load_format(config.policy).tokenizer, length)
         finally:
             await runtime.close()
 

@@ -58,6 +58,9 @@ class Session(Protocol):
     def adopt(self, correction: Message) -> Message:
         """A judge's reply, as the policy would hold it had it written it."""
 
+    def given(self, context: Sequence[Message], message: Message) -> Reply:
+        """The harness's reply in the policy's place, counted as if the policy had written it."""
+
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply: ...

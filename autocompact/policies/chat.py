@@ -62,6 +62,13 @@ class ChatSession:
     def adopt(self, correction: Message) -> Message:
         return structs.replace(correction, calls=self._with_ids(correction.calls))
 
+    def given(self, context: Sequence[Message], message: Message) -> Reply:
+        message = self.adopt(message)
+        return Reply(message, "stop", self._estimated(context, message), 0.0)
+
+    def _estimated(self, context: Sequence[Message], reply: Message) -> Usage:
+        return Usage(self.ruler.size(context), self.ruler.message_size(reply))
+
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply:
@@ -78,7 +85,7 @@ class ChatSession:
         if choice.finish_reason in ("abort", "error"):
             raise InfrastructureError(f"the endpoint ended a reply with {choice.finish_reason}")
         message = self._read(choice)
-        usage = usage or Usage(self.ruler.size(context), self.ruler.message_size(message))
+        usage = usage or self._estimated(context, message)
         return Reply(message, "length" if message.problem == CUT_OFF else "stop", usage, seconds)
 
     def _read(self, choice: _Choice) -> Message:

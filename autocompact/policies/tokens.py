@@ -87,6 +87,14 @@ class TokenSession:
     def adopt(self, correction: Message) -> Message:
         return structs.replace(correction, ids=self._chat.reply(correction))
 
+    def given(self, context: Sequence[Message], message: Message) -> Reply:
+        message, prompt = self.adopt(message), self.ruler.lend(context)
+        known, usage = (
+            self._known_tokens(context, prompt),
+            Usage(len(prompt), len(message.ids or ())),
+        )
+        return Reply(message, "stop", usage, 0.0, bool(known), prompt[known:])
+
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply:

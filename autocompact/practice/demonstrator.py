@@ -1,30 +1,77 @@
-"""What the practice base model imitates: an agent that often errs and never compacts."""
+"""What the practice models imitate: an agent that errs, and one that compacts at random."""
 
 import random
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from autocompact.agent.tools import EDITED
 from autocompact.episode import Message, ToolCall
+from autocompact.practice.judge import summary
+from autocompact.prompts import Prompts
 from autocompact.tasks.practice import UNSET, VALUES
 from autocompact.tasks.task import InlineFiles, Task
 
 GIVES_UP = 0.18  # At each step.
 MISREMEMBERS = 0.2  # The value, when it edits.
+COMPACTS = 0.15  # After each file. That is about the published cold start's 44% of episodes.
+UNKNOWN = "0"  # What a summary holds if it comes before the value.
+Steps = list[tuple[ToolCall, str]]
 
 
 def demonstrate(task: Task, rng: random.Random, fallibility: float) -> list[Message]:
     """The turns of one attempt, with the results that the real tools would give."""
-    assert isinstance(task.repository, InlineFiles)
-    files = task.repository.files
-    steps = [(ToolCall("bash", {"command": f"cat {path}"}), text) for path, text in files.items()]
-    last_document = [text for path, text in files.items() if PurePath(path).suffix == ".md"][-1]
-    value = "".join(filter(str.isdigit, last_document))
+    value = _value(task)
     if rng.random() < MISREMEMBERS * fallibility:
         value = str(rng.choice(VALUES))
-    steps.append((ToolCall("edit", {"path": [*files][-1], "old": UNSET, "new": value}), EDITED))
-    turns: list[Message] = []
-    for call, result in steps:
+    steps: Steps = []
+    for step in _steps(task, value):
         if rng.random() < GIVES_UP * fallibility:
             break
-        turns += [Message("assistant", "policy", "", (call,)), Message("tool", "tool", result)]
-    return [*turns, Message("assistant", "policy", "", (ToolCall("submit"),))]
+        steps.append(step)
+    return _submitted(steps)
+
+
+def demonstrate_timing(
+    task: Task, rng: random.Random, prompts: Prompts, has_tool: bool
+) -> list[list[Message]]:
+    """The segments of an attempt that is flawless but for its moment. Without the tool, the
+    harness asks for the summary."""
+    steps = _steps(task, _value(task))
+    documents = sum(".md" in call.arguments.get("command", "") for call, _ in steps)
+    done = next((n for n in range(1, len(steps)) if rng.random() < COMPACTS), None)
+    if done is None:
+        return [_submitted(steps)]
+    value = _value(task) if done >= documents else UNKNOWN
+    text = summary(value, PurePath(steps[documents][0].arguments["command"]).stem)
+    asking = [(ToolCall("compact"), prompts.compacting)] if has_tool else []
+    first = [*_turns(steps[:done] + asking), Message("user", "harness", prompts.summary_request)]
+    carried = Message("user", "harness", prompts.carried_summary.replace("{summary}", text))
+    return [
+        [*first, Message("assistant", "policy", text)],
+        [carried, *_submitted(_steps(task, value)[documents:])],
+    ]
+
+
+def _files(task: Task) -> dict[str, str]:
+    assert isinstance(task.repository, InlineFiles)
+    return task.repository.files
+
+
+def _value(task: Task) -> str:
+    last = [text for path, text in _files(task).items() if PurePath(path).suffix == ".md"][-1]
+    return "".join(filter(str.isdigit, last))
+
+
+def _steps(task: Task, value: str) -> Steps:
+    files = _files(task)
+    reads = [(ToolCall("bash", {"command": f"cat {path}"}), text) for path, text in files.items()]
+    return [*reads, (ToolCall("edit", {"path": [*files][-1], "old": UNSET, "new": value}), EDITED)]
+
+
+def _turns(steps: Steps) -> Iterator[Message]:
+    for call, result in steps:
+        yield from (Message("assistant", "policy", "", (call,)), Message("tool", "tool", result))
+
+
+def _submitted(steps: Steps) -> list[Message]:
+    return [*_turns(steps), Message("assistant", "policy", "", (ToolCall("submit"),))]

@@ -1,4 +1,4 @@
-"""Makes the practice base model: a small vocabulary, and imitation of the demonstrator."""
+"""Makes the practice models: a small vocabulary, and imitation of a demonstrator."""
 
 import random
 import re
@@ -11,14 +11,22 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from autocompact.agent.tools import tool_schemas
 from autocompact.config import Config
-from autocompact.episode import Message, ToolCall, split_turns
+from autocompact.episode import Message, ToolCall, ToolSchema, split_turns
 from autocompact.files import find, read_text
 from autocompact.formats.chat import ChatFormat
-from autocompact.models import limit_threads
-from autocompact.practice.demonstrator import demonstrate
+from autocompact.formats.load import load_format
+from autocompact.models import limit_threads, read_model
+from autocompact.practice.demonstrator import demonstrate, demonstrate_timing
 from autocompact.practice.judge import summary
 from autocompact.prompts import Prompts, load_prompts
-from autocompact.tasks.practice import DOCUMENTS, FILLER, FILLER_WORDS, MODULES, practice_task
+from autocompact.tasks.practice import (
+    DOCUMENTS,
+    FILLER,
+    FILLER_WORDS,
+    MODULES,
+    practice_task,
+    timing_task,
+)
 from autocompact.train.batch import Batch, Row
 from autocompact.train.learner import LocalLearner
 
@@ -30,18 +38,26 @@ def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
     torch.manual_seed(config.seed)
     limit_threads(config)
     prompts, settings = load_prompts(config.prompts), config.pretrain
-    chat = ChatFormat(_tokenizer(prompts))
+    timing = settings.kind == "timing"
+    chat = ChatFormat(_tokenizer(prompts, timing))
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
     tokens = {"vocab_size": len(chat.tokenizer), "bos_token_id": None, "eos_token_id": chat.end_id}
     arguments: dict[str, Any] = shape | tokens | {"num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(**arguments, tie_word_embeddings=True))
+    if timing:
+        _inherit(model, chat, config)
     learner = LocalLearner(model, config.learner)
     for step in (bar := trange(settings.steps, desc="pretrain")):
         done = step / settings.steps
         # Copying is learned only from short, flawless examples: filler and mistakes come slowly.
         filler = round(FILLER_WORDS * min(1, max(0, (done - 0.3) / 0.4)))
         numbers = range(step * settings.batch_size, (step + 1) * settings.batch_size)
-        rows = [_row(chat, _conversation(n, filler, prompts), config) for n in numbers]
+        if timing:
+            rows = [
+                row for number in numbers for row in _timing_rows(chat, number, prompts, config)
+            ]
+        else:
+            rows = [_row(chat, _conversation(n, filler, prompts), TOOLS, config) for n in numbers]
         rate = settings.learning_rate * min(1, (step + 1) / 50, 5 * (1 - done))
         result = learner.update(Batch(rows, sum(int(sum(row.weights)) for row in rows), rate))
         bar.set_postfix(loss=result["loss"], refresh=False)
@@ -54,9 +70,28 @@ def _conversation(number: int, filler: int, prompts: Prompts) -> list[Message]:
     return prompts.opening(task.statement, True) + turns
 
 
-def _row(chat: ChatFormat, conversation: list[Message], config: Config) -> Row:
+def _inherit(model: Any, chat: ChatFormat, config: Config) -> None:
+    """The weights of `policy.model`, whose vocabulary is a part of this one."""
+    weights = read_model(config, torch.float32).state_dict()
+    table, numbers = model.get_input_embeddings().weight.data, chat.tokenizer.get_vocab()
+    for token, number in load_format(config.policy).tokenizer.get_vocab().items():
+        table[numbers[token]] = weights["model.embed_tokens.weight"][number]
+    model.load_state_dict(weights | {"model.embed_tokens.weight": table, "lm_head.weight": table})
+
+
+def _timing_rows(chat: ChatFormat, number: int, prompts: Prompts, config: Config) -> list[Row]:
+    task, has_tool = timing_task("pretrain", number), number % 4 > 0
+    opening, tools = prompts.opening(task.statement, has_tool), tool_schemas(has_tool)
+    segments = demonstrate_timing(task, random.Random(number), prompts, has_tool)
+    rows = [_row(chat, opening + segment, tools, config) for segment in segments]
+    return rows if len(rows[0].ids) < config.context.window else rows[:1]  # It overflowed.
+
+
+def _row(
+    chat: ChatFormat, conversation: list[Message], tools: list[ToolSchema], config: Config
+) -> Row:
     opening, turns = split_turns(conversation)
-    ids = chat.opening(opening, TOOLS)
+    ids = chat.opening(opening, tools)
     weights = [0.0] * len(ids)
     for reply, *results in turns:
         written, read = chat.reply(reply), chat.after_reply(results) if results else []
@@ -65,7 +100,7 @@ def _row(chat: ChatFormat, conversation: list[Message], config: Config) -> Row:
     return Row(ids[: config.context.window], weights[: config.context.window])
 
 
-def _tokenizer(prompts: Prompts) -> Any:
+def _tokenizer(prompts: Prompts, timing: bool) -> Any:
     """Names, numbers, filler words and the fixed phrases between them are one token each.
 
     Any other text falls back to bytes, so nothing that a command prints is lost.
@@ -101,7 +136,7 @@ def _tokenizer(prompts: Prompts) -> Any:
     for number in range(1000):
         conversation = _conversation(number, number % 4, prompts) + compaction
         opening, turns = split_turns(conversation)
-        parts = [chat.opening(opening, TOOLS)]
+        parts = [chat.opening(opening, tool_schemas(compact=not timing or number % 2 > 0))]
         parts += [ids for t in turns for ids in (chat.reply(t[0]), chat.after_reply(t[1:]))]
         for ids in parts:
             for stretch in re.split("|".join(map(re.escape, CONTROLS)), chat.decode(ids)):

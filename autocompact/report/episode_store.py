@@ -91,13 +91,16 @@ def _row(episode: Figures) -> dict[str, Any]:
 def _trained(results: Results) -> dict[str, dict[str, float]]:
     """The update and the advantage of each episode that GRPO has trained on."""
     updates = {n: update["step"] for update in results.metrics for n in update.get("groups", ())}
-    groups, found = defaultdict(list), {}
+    groups, found, weight = defaultdict(list), {}, results.config.grpo.cost_weight
     for episode in results.measured["train"].episodes if updates else ():
         groups[int(episode.id.partition("/")[2].partition(".")[0])].append(episode)
     for number in groups.keys() & updates.keys():
         group = groups[number]
-        rewards = [None if e.outcome == "error" else float(e.outcome == "resolved") for e in group]
-        for episode, advantage in zip(group, advantages(rewards), strict=True):
+        rewards = [
+            None if e.outcome == "error" else (e.outcome == "resolved") - weight * e.cost_usd
+            for e in group
+        ]
+        for episode, advantage in zip(group, advantages(rewards, bool(weight)), strict=True):
             if advantage is not None and not is_masked(episode.reason, results.config.grpo):
                 found[episode.id] = {"update": updates[number], "advantage": advantage}
     return found

@@ -17,6 +17,7 @@ from autocompact.evaluate.figures import Figures, measure
 from autocompact.evaluate.harness import read_rescored
 from autocompact.evaluate.roster import Listed, read_roster
 from autocompact.evaluate.summary import summarize
+from autocompact.evaluate.timing import TIMING, Measurement, summarize_timing
 from autocompact.files import read_json, whole_lines
 from autocompact.runner.folder import read_episodes, read_manifest
 
@@ -87,10 +88,15 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
         for summary in summaries.values():
             share = summary["solved"] / reference["solved"] if reference["solved"] else None
             summary |= {"reference": config.evaluation.reference, "share_of_reference": share}
+    details = _details(run)
+    if config.timing.after_steps and (run / TIMING).exists():
+        solved = {name: arm.solved() for name, arm in arms.items()}
+        measured = read_json(run / TIMING, Measurement)
+        details["timing"], won = summarize_timing(measured, solved, config.timing.fixed)
+        summaries = {name: summary | won[name] for name, summary in summaries.items()}
     metrics = [msgspec.json.decode(line) for line in whole_lines(run / "metrics.jsonl")]
     names = dict.fromkeys([*config.stages, *_PARTS])
     stages = [run / name for name in names if (run / name / "manifest.json").exists()]
-    details = _details(run)
     return Results(run, config, arms, summaries, roster, metrics, stages, corrections, details)
 
 

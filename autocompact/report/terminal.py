@@ -20,8 +20,8 @@ def episode_list(results: Results) -> str:
     return table([["episode", "outcome", "ended by", "steps", "compactions"], *rows])
 
 
-def transcript(episode: Episode) -> str:
-    return harmless("\n\n".join(_parts(episode)))
+def transcript(episode: Episode, first_turn: int = 1) -> str:
+    return harmless("\n\n".join(_parts(episode, first_turn)))
 
 
 def harmless(text: str) -> str:
@@ -29,7 +29,7 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def _parts(episode: Episode) -> Iterator[str]:
+def _parts(episode: Episode, first_turn: int) -> Iterator[str]:
     notes: dict[Message, list[str]] = {}
     for exchange in episode.exchanges:
         if exchange.review and exchange.review.correction is not None:
@@ -47,8 +47,10 @@ def _parts(episode: Episode) -> Iterator[str]:
             done = rewrite.compaction
             note = f"[history rewritten: {done.tokens_before} to {done.tokens_after} tokens]"
             notes.setdefault(rewrite.before[-1], []).append(note)
-    for message in episode.messages:
-        lines = [f"== {message.role} ({message.author})", spelled(message)]
+    turns = {e.reply: f", turn {number}" for number, e in enumerate(episode.exchanges, 1)}
+    skipped = episode.exchanges[: first_turn - 1]
+    for message in episode.messages[skipped[-1].call.reply + 1 if skipped else 0 :]:
+        lines = [f"== {message.role} ({message.author}){turns.get(message, '')}", spelled(message)]
         yield "\n".join(filter(None, lines + notes.get(message, [])))
     yield f"== patch\n{episode.patch.decode(errors='replace')}"
     if episode.grade:

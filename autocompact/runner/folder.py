@@ -23,6 +23,7 @@ _WRITTEN = (
     "report.html",
     "preds.jsonl",
     "contrast",
+    "forks",
 )
 _LISTINGS = (
     "environments.json",
@@ -32,6 +33,7 @@ _LISTINGS = (
     "check",
     "judge.jsonl",
     "tasks.json",
+    "timing.json",
     "official",
     "adapter",
     "ut.yaml",
@@ -75,6 +77,12 @@ def journal_paths(run: Path, arm: str = "*") -> list[Path]:
 def read_episodes(run: Path, arm: str = "*", skim: bool = False) -> Iterator[Episode]:
     """One at a time, so that a run of any size can be read."""
     return filter(None, (read_episode(path, skim) for path in journal_paths(run, arm)))
+
+
+def find_episode(run: Path, name: str) -> Episode:
+    if not (episode := read_episode(journal_path(run, name))):
+        raise UserError(f"no episode {name}: `autocompact show RUN` lists them")
+    return episode
 
 
 def read_manifest(run: Path) -> Manifest:

@@ -26,7 +26,10 @@ _SECTIONS = {
 # A run may be made longer, and measured anew. The examples count by their content.
 _FREE = (
     *("context.guideline", "context.rubric", "optimize.prompts"),  # These count by content too.
-    *(f"grpo.{key}" for key in "steps eval_every max_gap max_error_rate stall_seconds".split()),
+    *(
+        f"grpo.{key}"
+        for key in "steps max_tokens eval_every max_gap max_error_rate stall_seconds".split()
+    ),
     *(f"sft.{key}" for key in "validate_every check_tasks max_tokens too_long".split()),
 )
 _SAMPLE_BYTES = 1 << 20
@@ -51,7 +54,7 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
         found |= _strategy(config)
     if config.job == "optimize":
         found |= _helper("optimizer", config.optimizer)
-    if config.limits.usd or config.context.tail_guard:  # Then they shape the episodes.
+    if config.limits.usd or config.context.tail_guard or config.grpo.cost_weight:  # They count.
         both = config.prices, config.compressor_prices
         found["prices"] = [[prices.input, prices.cached_rate, prices.output] for prices in both]
     if tasks:

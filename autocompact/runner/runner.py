@@ -16,17 +16,28 @@ from autocompact.config import Config, HelperConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start
 from autocompact.errors import InfrastructureError, UserError
+from autocompact.forks import fork_entries
 from autocompact.grading.grader import Grader
-from autocompact.journal import Journal
+from autocompact.journal import Journal, read_episode
 from autocompact.policies.base import Policy
 from autocompact.policies.helper import Helper
 from autocompact.policies.load import load_helper
 from autocompact.prompts import load_prompts
 from autocompact.runner.folder import episode_id, journal_path
+from autocompact.runner.rebuild import open_workspace
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a fork begins."""
+
+    journal: Path
+    calls: int
+    compact: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Attempt:
     task: Task
     member: int
     seed: int
+    origin: Origin | None = None
 
     @property
     def id(self) -> str:
@@ -64,7 +76,7 @@ class Runner:
                 await pause_before(retry)
                 async with self._turnstile:  # One begins in each turn of the event loop.
                     await asyncio.sleep(0)
-                journal = Journal(path, self._start(attempt))
+                journal = self._open(path, attempt)
                 try:
                     await self._finish(journal, attempt.task)
                     break
@@ -73,6 +85,14 @@ class Runner:
             else:
                 log.warning("%s is an error: %s", attempt.id, journal.episode.failures[-1])
         return journal.episode
+
+    def _open(self, path: Path, attempt: Attempt) -> Journal:
+        journal = Journal(path, start := self._start(attempt))
+        if (origin := attempt.origin) and not journal.episode.fork:
+            if not (parent := read_episode(origin.journal)):
+                raise UserError(f"there is no episode in {origin.journal}")
+            journal.commit(*fork_entries(parent, start, origin.calls, origin.compact))
+        return journal
 
     async def close(self) -> None:
         if self._compressor:
@@ -92,7 +112,8 @@ class Runner:
             model, name = self._compressor or self._policy, f"{episode.start.id} compressor"
             models = self._policy, Helper(model, self._compressor_config, name), self._reviewer
             agent = Agent(self._config, self._prompts, journal, task.statement, *models)
-            async with self._sandboxes.open(task, episode.patch) as workspace:
+            timeout = self._config.limits.command_seconds
+            async with open_workspace(self._sandboxes, task, episode, timeout) as workspace:
                 await agent.run(workspace)
         if episode.grade is None:
             journal.commit(await self._grader.grade(task, episode.patch))

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 LABEL = "autocompact.owner"
+_SNAPSHOTS = "autocompact/snapshot"
 _API_SECONDS = 600
 _REMOVAL_TRIES = 16
 _DROPPED_CAPABILITIES = ["NET_RAW", "MKNOD", "AUDIT_WRITE", "SETFCAP", "SETPCAP", "SYS_CHROOT"]
@@ -55,6 +56,19 @@ def reap(api: Any) -> None:
         forgotten = unstarted and container["Created"] < time.time() - 6 * _API_SECONDS
         if forgotten or is_abandoned(container["Labels"][LABEL]):
             _remove(api, container["Id"])
+    for name in (name for image in api.images(_SNAPSHOTS) for name in image["RepoTags"] or ()):
+        if is_abandoned(name.partition(":")[2].partition(".")[0]):
+            remove_snapshot(name, api)
+
+
+def snapshot_name() -> str:
+    return f"{_SNAPSHOTS}:{owner()}.{secrets.token_hex(8)}"
+
+
+def remove_snapshot(name: str, api: Any = None) -> None:
+    """One that stays is removed by the next job."""
+    with suppress(DockerException, OSError, HTTPError):
+        (api or daemon()[0]).remove_image(name, force=True)
 
 
 def _remove(api: Any, name: str) -> None:

@@ -12,7 +12,7 @@ from autocompact.config import TasksConfig
 from autocompact.errors import Unavailable, UserError
 from autocompact.files import read_rows
 from autocompact.hashing import digest
-from autocompact.tasks.practice import practice_task
+from autocompact.tasks.practice import GENERATORS
 from autocompact.tasks.questions import is_question, question_tasks
 from autocompact.tasks.rows import OWN_KEYS, task_from_row
 from autocompact.tasks.sources import Source, TaskSet, find_source, rows_of
@@ -27,7 +27,7 @@ def load_tasks(config: TasksConfig) -> list[Task]:
     source, excluded = chain[-1], {name.lower() for name in config.exclude}
     if source.definition and (split := source.definition.practice):
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
-        tasks = [practice_task(split, number) for number in range(size)]
+        tasks = [GENERATORS[source.definition.kind](split, number) for number in range(size)]
     elif source.definition and source.definition.questions:
         tasks = _questions(source, source.definition)
     else:

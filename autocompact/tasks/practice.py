@@ -7,6 +7,8 @@ overflow the quickstart's window unless the documents are compacted away.
 
 import difflib
 import random
+from collections.abc import Callable
+from functools import partial
 
 from autocompact.tasks.task import InlineFiles, Task
 
@@ -25,6 +27,8 @@ FILLER = (
 VALUES = range(10, 26)
 FILLER_WORDS = 20
 UNSET = "None"
+_FILLING = {2: 40, 3: 20, 4: 11}  # So many documents, with so much filler, fill the window.
+_MODULE_FILLER = 38
 
 _TEST = """\
 import sys
@@ -47,9 +51,39 @@ def practice_task(split: str, number: int, filler_words: int = FILLER_WORDS) -> 
     rng = random.Random(f"{split}:{number}")
     documents = rng.sample(DOCUMENTS, rng.randint(1, 3))
     modules = rng.sample(MODULES, rng.randint(1, 3))
+    return _task(f"practice-{split}-{number}", rng, documents, modules, filler_words, filler_words)
+
+
+def timing_task(split: str, number: int, short_share: float = 0.25) -> Task:
+    """A long task's documents fill the window, so there is one moment to compact: after the last.
+
+    Before it the number is unknown, and the next file overflows. A short task fits as it is.
+    """
+    rng = random.Random(f"timing:{split}:{number}")
+    if short := rng.random() < short_share:
+        count, filler = rng.randint(1, 2), min(_FILLING.values())
+    else:
+        count, filler = rng.choice([*_FILLING.items()])
+    names = rng.sample(DOCUMENTS, count), rng.sample(MODULES, 1 if short else rng.randint(1, 2))
+    name = f"{'short' if short else f'moment{count}'}-{split}-{number}"
+    return _task(name, rng, *names, filler, _MODULE_FILLER)
+
+
+GENERATORS: dict[str, Callable[[str, int], Task]] = {
+    "phases": practice_task,
+    "timing": timing_task,
+    "short": partial(timing_task, short_share=1),
+}
+
+
+def _task(
+    name: str, rng: random.Random, documents: list[str], modules: list[str], *fillers: int
+) -> Task:
+    """`fillers` are the words around the useful line of a document, and of a module."""
     value = rng.choice(VALUES)
 
-    def among_filler(line: str) -> str:
+    def among_filler(path: str, line: str) -> str:
+        filler_words = fillers[path.endswith(".py")]
         words = [f" {word}" for word in rng.choices(FILLER, k=filler_words)]
         cut = rng.randint(0, filler_words)
         return f"#{''.join(words[:cut])}\n{line}\n#{''.join(words[cut:])}\n"
@@ -57,10 +91,10 @@ def practice_task(split: str, number: int, filler_words: int = FILLER_WORDS) -> 
     facts = [*(f"See {name}." for name in documents[1:]), f"The limit is {value}."]
     code = [*(f"from {name} import LIMIT" for name in modules[1:]), f"LIMIT = {UNSET}"]
     paths = [*map(document_path, documents), *map(module_path, modules)]
-    files = {path: among_filler(line) for path, line in zip(paths, facts + code, strict=True)}
+    files = {path: among_filler(path, line) for path, line in zip(paths, facts + code, strict=True)}
     broken = files[paths[-1]]
     return Task(
-        id=f"practice-{split}-{number}",
+        id=name,
         statement=f"Document {documents[0]} leads to the limit that module {modules[0]} needs.",
         repository=InlineFiles(files),
         gold_patch=_diff(paths[-1], broken, broken.replace(UNSET, str(value))),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from msgspec import Meta, Struct
@@ -21,6 +21,7 @@ class TaskSet(Struct, forbid_unknown_fields=True):
     `questions`. A relative path starts at this file."""
 
     practice: str | None = None  # The split of generated tasks.
+    kind: Literal["phases", "timing", "short"] = "phases"  # Of those.
     size: Count = 200
     hub: str | None = None
     rows: Count | None = None  # Of the hub split, so that a plan need not fetch it.

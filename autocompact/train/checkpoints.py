@@ -68,7 +68,7 @@ class Checkpoints:
             shutil.rmtree(folder)
 
 
-def export_model(config: Config, learner: Learner, tokenizer: Any, planned_steps: int) -> None:
+def export_model(config: Config, learner: Learner, tokenizer: Any, length: object) -> None:
     """The tokenizer goes along with the chat template that the model was trained with."""
     run = Path(config.out)
     if config.learner.lora_rank and (saved := saved_checkpoints(run)):
@@ -76,9 +76,9 @@ def export_model(config: Config, learner: Learner, tokenizer: Any, planned_steps
     with atomic_folder(run / "model") as folder:
         learner.export(folder)
         tokenizer.save_pretrained(folder)
-        (folder / ".steps").write_text(str(planned_steps))
+        (folder / ".steps").write_text(str(length))
 
 
-def is_exported(run: Path, planned_steps: int) -> bool:
+def is_exported(run: Path, length: object) -> bool:
     mark = run / "model" / ".steps"
-    return mark.exists() and mark.read_text() == str(planned_steps)
+    return mark.exists() and mark.read_text() == str(length)

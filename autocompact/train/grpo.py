@@ -22,7 +22,7 @@ from autocompact.runner.folder import journal_paths
 from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.load import split_tasks
 from autocompact.tasks.task import Task
-from autocompact.train import held_out
+from autocompact.train import credit, held_out
 from autocompact.train.batch import Batch, Row
 from autocompact.train.checkpoints import Checkpoints, Metrics
 from autocompact.train.describe import describe, versions
@@ -60,7 +60,7 @@ class Grpo:
             if self._held_out and progress.step == 0:
                 self._checkpoints.track({"step": 0, **await self._evaluate(0)})
             with tqdm(desc="grpo", total=self._steps, initial=progress.step, unit="step") as bar:
-                while progress.step < self._steps:
+                while progress.step < self._steps and not self._is_spent(progress.metrics):
                     began = time.monotonic()
                     if (numbers := await self._next_batch()) is None:
                         break
@@ -73,11 +73,15 @@ class Grpo:
                 task.cancel()
             await asyncio.gather(*self._running.values(), return_exceptions=True)
         await asyncio.to_thread(self._checkpoints.save)
-        if progress.step < (self._settings.steps or 1):
+        if progress.step < (self._settings.steps or 1) and not self._is_spent(progress.metrics):
             raise UserError(
                 f"the tasks ran out after {progress.step} steps, as {self._ledger.dropped} groups "
                 "were lost to errors"
             )
+
+    def _is_spent(self, metrics: Sequence[Metrics]) -> bool:
+        sampled = sum(step["tokens"] + step.get("fork_tokens", 0) for step in metrics)
+        return bool(self._settings.max_tokens and sampled >= self._settings.max_tokens)
 
     def _admit(self) -> None:
         batches = min(self._settings.max_staleness + 1, self._steps - self._progress.step)
@@ -110,15 +114,22 @@ class Grpo:
         epoch, place = divmod(number, len(self._tasks))
         task = self._tasks[_shuffled(self._config.seed, epoch, len(self._tasks))[place]]
         group: dict[int, Episode] = {}
+        forks: list[Episode] = []
+
+        async def fork(branch: Attempt) -> None:
+            forks.append(await self._runtime.run(branch))
 
         async def run(member: int) -> None:
             seed = derive_seed(self._config.seed, task.id, epoch, member)
-            group[member] = await self._runtime.run(
-                Attempt(ARM, f"{number:07d}", task, member, seed)
+            attempt = Attempt(ARM, f"{number:07d}", task, member, seed)
+            group[member] = episode = await self._runtime.run(attempt)
+            rate, out = self._settings.fork_rate, Path(self._config.out)
+            await for_each(
+                found := [*credit.branches(out, attempt, episode, rate)], fork, len(found)
             )
 
         await for_each(range(self._settings.group_size), run, self._settings.group_size)
-        return [group[member] for member in sorted(group)]
+        return [group[member] for member in sorted(group)] + forks
 
     def _receive(self, number: int, group: Group) -> None:
         """A group with nothing to compare is dropped, and another takes its place."""
@@ -130,7 +141,7 @@ class Grpo:
                 f"more episodes fail than grpo.max_error_rate={self._settings.max_error_rate:g} "
                 f"allows. The latest: {failed[-1].failures[-1]}"
             )
-        usable = len(group) - len(failed) >= 2
+        usable = sum(episode.reward is not None and not episode.fork for episode in group) >= 2
         for episode in failed if usable else group:
             reason = "error" if episode.reward is None else "alone_in_group"
             self._discards.log(episode, reason, self._progress.step)
@@ -143,7 +154,7 @@ class Grpo:
     async def _update(self, numbers: list[int], began: float) -> Metrics:
         version, waited, settings = self._progress.step, time.monotonic() - began, self._settings
         groups = [self._finished.pop(number) for number in numbers]
-        rows, tokens = await asyncio.to_thread(weigh, groups, version, settings)
+        rows, tokens = await asyncio.to_thread(weigh, groups, version, self._config)
         if not any(any(row.current or ()) for row in rows):
             rows += await self._probe(groups[0], version)
         temperature = self._config.policy.sampling_temperature
@@ -157,9 +168,8 @@ class Grpo:
         metrics = await asyncio.to_thread(describe, groups, version, turns) | result
         metrics |= {"seconds": seconds, "learner_idle": waited / seconds, **self._runtime.metrics()}
         metrics["discarded"], self._discards.count = self._discards.count, 0
-        if self._held_out and (
-            version + 1 == self._steps or (version + 1) % settings.eval_every == 0
-        ):
+        is_last = version + 1 == self._steps or self._is_spent([*self._progress.metrics, metrics])
+        if self._held_out and (is_last or (version + 1) % settings.eval_every == 0):
             metrics |= await self._evaluate(version + 1)
         offered = find_strategy(self._config.context.strategy).offers_tool
         if offered and (alarm := compaction_alarm([*self._progress.metrics, metrics])):
@@ -193,7 +203,7 @@ class Grpo:
         run, step, done_below = Path(self._config.out), self._progress.step, self._ledger.next_group
         self._admit()
         for path in journal_paths(run):
-            if path.parent.name == ARM:
+            if path.parent.name in (ARM, credit.ARM):
                 number = int(path.name.partition(".")[0])
                 pending = number in self._ledger.pending
                 if number < done_below and not pending:

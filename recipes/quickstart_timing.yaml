@@ -1,0 +1,27 @@
+# When to compact, for a tiny model on generated tasks whose right moment is known. It trains with
+# and without fork credit on as many sampled tokens, then measures the headroom and who wins it.
+job: evaluate
+seed: 0
+concurrency: 64
+threads: 1  # The other core runs the sandboxes.
+prompts: practice
+tasks: {source: timing, limit: 100}
+policy: {backend: local, model: timing_base}  # The oracle's policy too.
+context:
+  strategy: learned
+  window: 176
+  keep_turns: 0
+  reply_tokens: 16
+  summary_tokens: 12
+  observation_tokens: 56
+limits: {steps: 10, command_seconds: 10, test_seconds: 10}
+prices: {input: 1, cached: 0.2, output: 5}  # Nominal, so that costs can be compared.
+evaluation: {budgets: []}
+timing: {after_steps: [1, 2, 3, 4], continuations: 2}
+learner: {gradient_checkpointing: false, micro_batch_tokens: 2048, checkpoint_every: 50}
+grpo: {steps: 1000, max_tokens: 30000, batch_size: 4, group_size: 8, learning_rate: 1.5e-4, max_staleness: 0}
+
+arms:
+  start: {}
+  threshold:
+    context: {strategy: threshold}
