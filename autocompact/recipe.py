@@ -33,6 +33,7 @@ _RUN_FILES = {
     "logs",
     "official",
     "adapter",
+    "replays",
     FORKS,
 }
 _TASK_COMMAND_KEYS = ("tasks", "sandbox", "images", "limits", "concurrency", "retries")

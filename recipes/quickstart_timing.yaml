@@ -19,9 +19,39 @@ prices: {input: 1, cached: 0.2, output: 5}  # Nominal, so that costs can be comp
 evaluation: {budgets: []}
 timing: {after_steps: [1, 2, 3, 4], continuations: 2}
 learner: {gradient_checkpointing: false, micro_batch_tokens: 2048, checkpoint_every: 50}
-grpo: {steps: 1000, max_tokens: 30000, batch_size: 4, group_size: 8, learning_rate: 1.5e-4, max_staleness: 0}
+grpo:
+  steps: 1000  # The tokens run out first.
+  max_tokens: 10000
+  batch_size: 2
+  group_size: 4
+  learning_rate: 1.5e-4
+  max_staleness: 0
+
+stages:
+  grpo:
+    job: grpo
+    tasks: {source: timing_train, limit: 2000}
+  grpo_no_tool:
+    job: grpo
+    tasks: {source: timing_train, limit: 2000}
+    context: {strategy: none}
+  grpo_timing:
+    job: grpo
+    tasks: {source: timing_train, limit: 2000}
+    grpo: {fork_rate: 0.3}
+  grpo_timing_half:
+    job: grpo
+    tasks: {source: timing_train, limit: 2000}
+    grpo: {fork_rate: 0.3, max_tokens: 5000}
 
 arms:
   start: {}
-  threshold:
-    context: {strategy: threshold}
+  grpo:
+    policy: {model: "${out}/grpo/model"}
+  grpo_no_tool:
+    policy: {model: "${out}/grpo_no_tool/model"}
+    context: {strategy: none}
+  grpo_timing:
+    policy: {model: "${out}/grpo_timing/model"}
+  grpo_timing_half:
+    policy: {model: "${out}/grpo_timing_half/model"}

@@ -11,7 +11,7 @@ from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.evaluate.summary import READINGS
 from autocompact.files import write_atomically
-from autocompact.report import plots, tables
+from autocompact.report import plots, tables, timing
 from autocompact.report.comparison import Comparison, arm_label
 from autocompact.report.html import Report
 from autocompact.tracking import start_wandb
@@ -39,6 +39,9 @@ def export_report(report: Report) -> Iterator[Path]:
     drawn = plots.budget_curves(report.comparison) | plots.firing_plots(report.comparison)
     for name, results in report.others.items():
         drawn |= {f"{name}.{key}": plot for key, plot in plots.training_curves(results).items()}
+    for name, results in report.compared.items():
+        if measured := results.details.get("timing"):
+            drawn |= {f"{name}.{key}": plot for key, plot in timing.plots(measured).items()}
     if drawn:
         import vl_convert
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from autocompact.report import tables
+from autocompact.report import tables, timing
 from autocompact.report.comparison import Comparison
 from autocompact.report.results import PUBLISHED_COMPACTION_RATE, Results
 
@@ -80,8 +80,10 @@ def prices(comparison: Comparison) -> Iterator[str]:
 
 
 def headlines(results: Results) -> list[str]:
-    """Of a collection or a training job."""
+    """Of a collection, a training job or a timing measurement."""
     lines = [results.alarm] if results.alarm else []
+    if measured := results.details.get("timing"):
+        lines.append(timing.finding(measured))
     if card := results.details.get("data"):
         kinds = ", ".join(f"{kind} {count}" for kind, count in card["kinds"].items())
         lines.append(

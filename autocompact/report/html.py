@@ -10,7 +10,7 @@ import jinja2
 
 from autocompact.cache import built
 from autocompact.files import write_atomically
-from autocompact.report import findings, plots, tables
+from autocompact.report import findings, plots, tables, timing
 from autocompact.report.comparison import arm_label, compare
 from autocompact.report.episode_store import EpisodeStore
 from autocompact.report.results import Results, read_results
@@ -49,6 +49,7 @@ class Report:
             tables=tables,
             plots=plots,
             findings=findings,
+            timing=timing,
         )
         write_atomically(self.path, text.encode(errors="replace"))
         self._store.remove_unused()

@@ -23,11 +23,11 @@ _READINGS = {"submitted": "Submitted within the budget", "work_tree": "Work tree
 _BINS = 20
 
 
-def _plot(title: str, rows: Sequence[dict[str, Any]], height: int = 230, **rest: Any) -> Plot:
+def plot(title: str, rows: Sequence[dict[str, Any]], height: int = 230, **rest: Any) -> Plot:
     return {"title": title, "data": {"values": rows}, "height": height, "config": THEME, **rest}
 
 
-def _number(field: str, title: str | None, **rest: Any) -> dict[str, Any]:
+def number(field: str, title: str | None, **rest: Any) -> dict[str, Any]:
     return {"field": field, "type": "quantitative", "title": title, **rest}
 
 
@@ -44,8 +44,8 @@ def budget_curves(comparison: Comparison) -> dict[str, Plot]:
     budgets = sorted({at["usd"] for _, at in points})
     top = min(1.0, 0.02 + max(at["work_tree_interval"][1] for _, at in points))
     ticks = {"values": budgets, "format": "$~f", "labelOverlap": True}
-    x = _number("usd", "budget for an episode", scale={"type": "log", "nice": False}, axis=ticks)
-    y = _number("rate", "solved", scale={"domain": [0, top]}, axis={"format": "%", "tickCount": 5})
+    x = number("usd", "budget for an episode", scale={"type": "log", "nice": False}, axis=ticks)
+    y = number("rate", "solved", scale={"domain": [0, top]}, axis={"format": "%", "tickCount": 5})
     tips = [{"field": field} for field in ("arm", "budget", "solved")]
     layers = [
         {
@@ -64,7 +64,7 @@ def budget_curves(comparison: Comparison) -> dict[str, Plot]:
             for name, at in points
         ]
         encoding = {"x": x, "color": colours}
-        plots[f"budget_{reading}"] = _plot(title, rows, encoding=encoding, layer=layers)
+        plots[f"budget_{reading}"] = plot(title, rows, encoding=encoding, layer=layers)
     return plots
 
 
@@ -90,17 +90,17 @@ def firing_plots(comparison: Comparison) -> dict[str, Plot]:
             for phase, count in comparison.arms[name]["behaviour"]["phases"].items()
         ]
     colours = _colours([*comparison.arms]) | {"legend": {"values": [*firings]}}
-    share = _number("share", "share of the arm's firings", axis={"format": "%", "tickCount": 5})
-    tokens = _number("tokens", "tokens in the context", axis={"format": "~s", "tickCount": 6})
+    share = number("share", "share of the arm's firings", axis={"format": "%", "tickCount": 5})
+    tokens = number("tokens", "tokens in the context", axis={"format": "~s", "tickCount": 6})
     phase = {"field": "phase", "sort": None, "title": None, "axis": {"labelAngle": 0}}
     return {
-        "firing_length": _plot(
+        "firing_length": plot(
             "Context length at each firing",
             lengths,
             mark={"type": "line", "interpolate": "step-after"},
             encoding={"x": tokens, "y": share, "color": colours},
         ),
-        "firing_phase": _plot(
+        "firing_phase": plot(
             "Task phase at each firing",
             phases,
             mark={"type": "bar", "tooltip": True},
@@ -115,14 +115,14 @@ def training_curves(results: Results) -> dict[str, Plot]:
     for key in results.columns:
         known = [update for update in results.metrics if update.get(key) is not None]
         if key != "step" and known:
-            plots[key] = _plot(
+            plots[key] = plot(
                 key.replace("_", " "),
                 [{"step": update["step"], "value": update[key]} for update in known],
                 height=130,
                 mark={"type": "line", "point": len(known) < 30, "tooltip": True},
                 encoding={
-                    "x": _number("step", "update", axis={"tickMinStep": 1, "tickCount": 5}),
-                    "y": _number("value", None, axis={"tickCount": 4, "format": ".3~g"}),
+                    "x": number("step", "update", axis={"tickMinStep": 1, "tickCount": 5}),
+                    "y": number("value", None, axis={"tickCount": 4, "format": ".3~g"}),
                 },
             )
     return plots

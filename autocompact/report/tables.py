@@ -31,7 +31,7 @@ def budget(value: float) -> str:
 
 
 def rate(found: Summary, key: str) -> str:
-    if key not in found:
+    if found.get(key) is None:
         return MISSING
     low, high = found[f"{key}_interval"]
     return f"{found[key]:.1%} ({100 * low:.1f} to {100 * high:.1f})"
@@ -72,6 +72,7 @@ def arms_table(arms: Mapping[str, Summary]) -> Table:
             "stricter verdict": _plain("solved_strict", ".1%"),
             "exact match": _plain("exact_match", ".1%"),
             "F1": _plain("f1", ".1%"),
+            "headroom won": lambda arm: rate(arm, "headroom_won"),
             "of the reference": _plain("share_of_reference", ".1%"),
             "episodes": _plain("episodes", ",d"),
             "errors": _plain("errors", ",d"),
