@@ -35,6 +35,11 @@ class Point(Struct):
     def gain(self, half: slice = slice(None)) -> float:
         return fmean(self.compact.solved[half]) - fmean(self.go_on.solved[half])
 
+    @property
+    def is_clear(self) -> bool:
+        """Both halves favour the same way."""
+        return self.gain(_HALVES[0]) * self.gain(_HALVES[1]) > 0
+
 
 class Trunk(Struct):
     """An episode that never chose to compact."""
@@ -62,8 +67,8 @@ def summarize_timing(
     points = [(trunk.task, point) for trunk in trunks for point in trunk.points]
     # Each trunk's moment is chosen on one half of its continuations, and scored on the other.
     oracle = _by_task((t.task, _scored(t, [_best([t], half) for half in _HALVES])) for t in trunks)
-    steps = [_best(trunks, half) for half in _HALVES]
-    fixed = arms.get(fixed_arm or "") or _by_task((t.task, _scored(t, steps)) for t in trunks)
+    step = _best(trunks, slice(None))  # In hindsight, which can only understate the headroom.
+    fixed = arms.get(fixed_arm or "") or _by_task((t.task, _scored(t, [step] * 2)) for t in trunks)
     headroom = _estimate({task: oracle[task] - fixed[task] for task in oracle})
     width = max((point.tokens for _, point in points), default=0) // _LENGTH_BINS + 1
     summary = {
@@ -72,7 +77,7 @@ def summarize_timing(
         "left_out": found.left_out,
         "never": _estimate(_by_task((trunk.task, trunk.never) for trunk in trunks)),
         "fixed": _estimate({task: fixed[task] for task in oracle}),
-        "fixed_schedule": fixed_arm or _best(trunks, slice(None)),
+        "fixed_schedule": fixed_arm or step,
         "oracle": _estimate(oracle),
         "headroom": headroom,
         "value": _value(points),

@@ -91,7 +91,7 @@ def _point(config: Config, trunk: Episode, ways: Ways, examples: BinaryIO) -> Po
     )
     state = dict(choices(trunk))[calls], trunk.exchanges[calls].call.usage.input
     point = Point(*state, moments(trunk.exchanges[:calls])[-1].phase, compact, go_on)
-    if point.gain():
+    if point.is_clear:
         winner = next(filter(_solved, forks[point.gain() < 0]))
         examples.writelines(msgspec.json.encode(e) + b"\n" for e in _examples(winner, calls))
     return point
