@@ -243,8 +243,7 @@ class GrpoConfig(Section):
     mask_unfinished: bool = False  # Episodes that did not submit count only in the baseline.
     kl: NotNegative = 0  # The weight of a KL term towards the starting model.
     cost_weight: NotNegative = 0  # The reward loses so much for each USD of modelled cost.
-    fork_rate: Annotated[float, Meta(ge=0, le=1)] = 0  # The share of choices that get fork credit.
-    max_tokens: Count | None = None  # Training ends once so many were sampled, in forks too.
+    max_tokens: Count | None = None  # Training ends once its batches hold so many sampled tokens.
     eval_share: Annotated[float, Meta(ge=0, lt=1)] = 0  # Of the tasks: evaluated, never trained on.
     eval_every: Count = 10  # Updates between evaluations.
     max_gap: Positive = 0.25  # Between sampler and learner, in nats per token. More stops the run.

@@ -1,5 +1,5 @@
 # When to compact, for a tiny model on generated tasks whose right moment is known. It trains with
-# and without fork credit on as many sampled tokens, then measures the headroom and who wins it.
+# and without the tool on as many sampled tokens, then measures the headroom and who wins it.
 job: evaluate
 seed: 0
 concurrency: 64
@@ -17,7 +17,7 @@ context:
 limits: {steps: 10, command_seconds: 10, test_seconds: 10}
 prices: {input: 1, cached: 0.2, output: 5}  # Nominal, so that costs can be compared.
 evaluation: {budgets: []}
-timing: {after_steps: [1, 2, 3, 4], continuations: 2}
+timing: {after_steps: [1, 2, 3, 4], continuations: 4}
 learner: {gradient_checkpointing: false, micro_batch_tokens: 2048, checkpoint_every: 50}
 grpo:
   steps: 1000  # The tokens run out first.
@@ -35,14 +35,6 @@ stages:
     job: grpo
     tasks: {source: timing_train, limit: 2000}
     context: {strategy: none}
-  grpo_timing:
-    job: grpo
-    tasks: {source: timing_train, limit: 2000}
-    grpo: {fork_rate: 0.3}
-  grpo_timing_half:
-    job: grpo
-    tasks: {source: timing_train, limit: 2000}
-    grpo: {fork_rate: 0.3, max_tokens: 5000}
 
 arms:
   start: {}
@@ -51,7 +43,3 @@ arms:
   grpo_no_tool:
     policy: {model: "${out}/grpo_no_tool/model"}
     context: {strategy: none}
-  grpo_timing:
-    policy: {model: "${out}/grpo_timing/model"}
-  grpo_timing_half:
-    policy: {model: "${out}/grpo_timing_half/model"}

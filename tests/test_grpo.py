@@ -265,3 +265,10 @@ async def test_some_errors_are_logged_and_too_many_stop_the_run(tmp_path, practi
     else:
         assert sum(update["discarded"] for update in await loop.train()) == 6
     assert {line["reason"] for line in read_lines(tmp_path / "discards.jsonl")} == {"error"}
+
+
+async def test_training_ends_once_its_tokens_are_spent_and_goes_on_with_more(tmp_path, practice):
+    step = 4 * len(Script(practice, []).ids(SUBMIT))
+    for most, steps in ((step + 1, 2), (step + 1, 2), (3 * step, 3)):
+        updates = await Recording(tmp_path, practice, steps=5, max_tokens=most).train()
+        assert [update["tokens"] for update in updates] == [step] * steps

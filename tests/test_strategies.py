@@ -334,7 +334,7 @@ def check_all_strategies(replayed, tmp_path, names, backend, *overrides):
     arms = summary["arms"]
     run = read_json(tmp_path / "run/manifest.json")
     used = {settings["context"]["strategy"] for settings in run["arms"].values()}
-    assert used == STRATEGIES.keys()
+    assert used == STRATEGIES.keys() - {"held"}
     assert all(
         (arm["errors"], arm["solved"]) == (0, arms["none"]["solved"]) for arm in arms.values()
     )

@@ -28,7 +28,7 @@ from support import (
 from test_sft import wandb_history
 
 from autocompact.cli import main
-from autocompact.config import Config, GrpoConfig, LearnerConfig
+from autocompact.config import Config, GrpoConfig, LearnerConfig, PricesConfig
 from autocompact.runner.folder import read_episodes
 from autocompact.train.describe import describe
 from autocompact.train.health import compaction_alarm
@@ -63,6 +63,18 @@ def test_each_loss_weighs_episodes_as_defined(group):
     assert parts(loss="episode_mean") == [gain / 3 for gain in gains]
     assert parts(loss="episode_mean", mask_unfinished=True) == [gain / 2 for gain in gains[:2]]
     assert parts(mask_unfinished=True) == [gains[n] * sizes[n] / sum(sizes[:2]) for n in (0, 1)]
+
+
+def test_the_cost_term_favours_the_cheaper_and_stays_small_between_equal_outcomes(group):
+    def weights(episodes, weight):
+        config = Config(grpo=GrpoConfig(cost_weight=weight, kl=1), prices=PricesConfig(output=1e6))
+        return [next(filter(None, row.weights), 0) for row in weigh([episodes], 0, config)[0]]
+
+    cheap, dear = (episode.output_tokens for episode in group[1:])  # Each token costs a dollar.
+    lead = 0.001 * (dear - cheap) / 2 * math.sqrt(2)
+    assert weights(group[1:], 0) == [0, 0] and cheap < dear
+    assert weights(group[1:], 0.001) == pytest.approx([lead, -lead])
+    assert weights(group, 1e-9) == pytest.approx(weights(group, 0), rel=1e-4)
 
 
 def test_the_kl_term_covers_groups_without_signal(group):

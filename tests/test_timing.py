@@ -2,6 +2,7 @@
 
 import random
 import re
+from statistics import fmean
 
 import pytest
 import yaml
@@ -21,7 +22,7 @@ def measure(tmp_path_factory):
     recipe = yaml.safe_load((ROOT / "recipes/quickstart_timing.yaml").read_text())
     path = tmp_path_factory.mktemp("recipe") / "measure.yaml"
     path.write_text(yaml.dump(recipe | {"stages": {}, "arms": {"start": {}}}))
-    return ["run", str(path)]
+    return ["run", str(path), "timing.continuations=2"]
 
 
 def point(steps, compact, go_on, phase="locating"):
@@ -81,20 +82,22 @@ def test_with_no_point_there_is_no_figure():
         assert (found["value"]["solved"], won) == (None, {"arm": {"headroom_won": None}})
 
 
-@pytest.mark.parametrize("tasks", [16, pytest.param(200, marks=pytest.mark.slow)])
-@pytest.mark.timeout(1800)
-def test_it_finds_the_moment_that_the_tasks_were_built_with(tmp_path, measure, tasks):
-    words = [*measure, f"out={tmp_path}", f"tasks.limit={tasks}"]
-    assert main(words) == 0
+def assert_finds_the_moment(run):
     gains = {"early": [], "right": [], "short": []}
-    for trunk in read_json(tmp_path / "timing.json")["trunks"]:
+    for trunk in read_json(run / "timing.json")["trunks"]:
         moment = re.match(r"moment(\d)", trunk["task"])
         for at in trunk["points"]:
             kind = "short" if not moment else "right" if at["steps"] == int(moment[1]) else "early"
-            gains[kind].append((sum(at["compact"]["solved"]) - sum(at["go_on"]["solved"])) / 2)
-    early, right, short = (sum(found) / len(found) for found in gains.values())
-    print(early, right, short)
+            gains[kind].append(fmean(at["compact"]["solved"]) - fmean(at["go_on"]["solved"]))
+    early, right, short = map(fmean, gains.values())
+    print(f"gains: early {early:.3f}, right {right:.3f}, short {short:.3f}")
     assert right > 0.7 and abs(early) < 0.1 and short <= 0
+
+
+def test_it_finds_the_moment_that_the_tasks_were_built_with(tmp_path, measure):
+    words = [*measure, f"out={tmp_path}", "tasks.limit=16"]
+    assert main(words) == 0
+    assert_finds_the_moment(tmp_path)
     found = read_json(tmp_path / "summary.json")
     assert found["timing"]["headroom"]["interval"][0] > 0 > found["arms"]["start"]["headroom_won"]
     assert "timing_by_phase" in (tmp_path / "report.html").read_text()
@@ -114,6 +117,16 @@ def test_it_finds_the_moment_that_the_tasks_were_built_with(tmp_path, measure, t
     before = written()
     assert main(words) == 0 and written() == before
     assert read_json(tmp_path / "summary.json") == found
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_grpo_wins_headroom_only_with_the_tool(tmp_path):
+    assert main(["run", "quickstart_timing", f"out={tmp_path}"]) == 0
+    assert_finds_the_moment(tmp_path)
+    arms = read_json(tmp_path / "summary.json")["arms"]
+    assert arms["grpo"]["headroom_won"] > 0.3
+    assert max(arms[name]["headroom_won"] for name in ("start", "grpo_no_tool")) < 0
 
 
 def test_where_timing_cannot_matter_there_is_no_headroom(tmp_path, measure, capsys):

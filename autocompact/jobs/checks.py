@@ -215,8 +215,6 @@ def _check_grpo(config: Config) -> None:
         raise UserError("GRPO with runtime=local samples in process: set policy.backend=local")
     if config.grpo.cost_weight and not config.prices.are_set:
         raise UserError("grpo.cost_weight needs prices: set prices.preset, or input and output")
-    if config.grpo.fork_rate and not find_strategy(config.context.strategy).offers_tool:
-        raise UserError("grpo.fork_rate credits the choice to compact, so it needs that tool")
     if policy.temperature == 0 or policy.top_p not in (None, 1):
         raise UserError("GRPO needs policy.temperature above 0 and policy.top_p=1")
 

@@ -96,11 +96,9 @@ def _trained(results: Results) -> dict[str, dict[str, float]]:
         groups[int(episode.id.partition("/")[2].partition(".")[0])].append(episode)
     for number in groups.keys() & updates.keys():
         group = groups[number]
-        rewards = [
-            None if e.outcome == "error" else (e.outcome == "resolved") - weight * e.cost_usd
-            for e in group
-        ]
-        for episode, advantage in zip(group, advantages(rewards, bool(weight)), strict=True):
+        rewards = [None if e.outcome == "error" else float(e.outcome == "resolved") for e in group]
+        given = advantages(rewards, [episode.cost_usd for episode in group], weight)
+        for episode, advantage in zip(group, given, strict=True):
             if advantage is not None and not is_masked(episode.reason, results.config.grpo):
                 found[episode.id] = {"update": updates[number], "advantage": advantage}
     return found

@@ -16,8 +16,6 @@ def versions(episode: Episode) -> set[int]:
 
 
 def describe(groups: Sequence[Sequence[Episode]], version: int, continuation_turns: int) -> Metrics:
-    forks = [episode for group in groups for episode in group if episode.fork]
-    groups = [[episode for episode in group if not episode.fork] for group in groups]
     graded = [episode for group in groups for episode in group if episode.reward is not None]
     tokens, surprise = Counter(dict.fromkeys(_KINDS.values(), 0)), 0.0
     firings: list[tuple[int, float]] = []
@@ -44,13 +42,7 @@ def describe(groups: Sequence[Sequence[Episode]], version: int, continuation_tur
         "staleness": version - min(min(versions(e), default=version) for e in graded),
         "tokens": tokens.total(),
         **{f"tokens_{kind}": count for kind, count in tokens.items()},
-        **({"forks": len(forks), "fork_tokens": sum(map(_own_tokens, forks))} if forks else {}),
     }
-
-
-def _own_tokens(episode: Episode) -> int:
-    later = episode.exchanges[episode.fork.calls if episode.fork else 0 :]
-    return sum(len(exchange.reply.logprobs or ()) for exchange in later)
 
 
 def _chose_to_compact(episode: Episode) -> bool:

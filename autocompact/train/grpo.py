@@ -22,7 +22,7 @@ from autocompact.runner.folder import journal_paths
 from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.load import split_tasks
 from autocompact.tasks.task import Task
-from autocompact.train import credit, held_out
+from autocompact.train import held_out
 from autocompact.train.batch import Batch, Row
 from autocompact.train.checkpoints import Checkpoints, Metrics
 from autocompact.train.describe import describe, versions
@@ -80,8 +80,8 @@ class Grpo:
             )
 
     def _is_spent(self, metrics: Sequence[Metrics]) -> bool:
-        sampled = sum(step["tokens"] + step.get("fork_tokens", 0) for step in metrics)
-        return bool(self._settings.max_tokens and sampled >= self._settings.max_tokens)
+        most = self._settings.max_tokens
+        return bool(most and sum(step["tokens"] for step in metrics) >= most)
 
     def _admit(self) -> None:
         batches = min(self._settings.max_staleness + 1, self._steps - self._progress.step)
@@ -114,22 +114,15 @@ class Grpo:
         epoch, place = divmod(number, len(self._tasks))
         task = self._tasks[_shuffled(self._config.seed, epoch, len(self._tasks))[place]]
         group: dict[int, Episode] = {}
-        forks: list[Episode] = []
-
-        async def fork(branch: Attempt) -> None:
-            forks.append(await self._runtime.run(branch))
 
         async def run(member: int) -> None:
             seed = derive_seed(self._config.seed, task.id, epoch, member)
-            attempt = Attempt(ARM, f"{number:07d}", task, member, seed)
-            group[member] = episode = await self._runtime.run(attempt)
-            rate, out = self._settings.fork_rate, Path(self._config.out)
-            await for_each(
-                found := [*credit.branches(out, attempt, episode, rate)], fork, len(found)
+            group[member] = await self._runtime.run(
+                Attempt(ARM, f"{number:07d}", task, member, seed)
             )
 
         await for_each(range(self._settings.group_size), run, self._settings.group_size)
-        return [group[member] for member in sorted(group)] + forks
+        return [group[member] for member in sorted(group)]
 
     def _receive(self, number: int, group: Group) -> None:
         """A group with nothing to compare is dropped, and another takes its place."""
@@ -141,7 +134,7 @@ class Grpo:
                 f"more episodes fail than grpo.max_error_rate={self._settings.max_error_rate:g} "
                 f"allows. The latest: {failed[-1].failures[-1]}"
             )
-        usable = sum(episode.reward is not None and not episode.fork for episode in group) >= 2
+        usable = len(group) - len(failed) >= 2
         for episode in failed if usable else group:
             reason = "error" if episode.reward is None else "alone_in_group"
             self._discards.log(episode, reason, self._progress.step)
@@ -203,7 +196,7 @@ class Grpo:
         run, step, done_below = Path(self._config.out), self._progress.step, self._ledger.next_group
         self._admit()
         for path in journal_paths(run):
-            if path.parent.name in (ARM, credit.ARM):
+            if path.parent.name == ARM:
                 number = int(path.name.partition(".")[0])
                 pending = number in self._ledger.pending
                 if number < done_below and not pending:
