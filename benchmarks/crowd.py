@@ -13,6 +13,7 @@ from typing import Any
 
 from autocompact.config import Config, PolicyConfig, SandboxConfig
 from autocompact.environments.sandboxes import Sandboxes
+from autocompact.policies.chat import ChatPolicy
 from autocompact.tasks.rows import task_from_row
 from benchmarks import Line, from_tests, line
 from benchmarks.endpoint import serving, statement
@@ -45,6 +46,7 @@ def measure(case: str) -> Line:
         policy = PolicyConfig("chat", "scripted", url)
         config = Config(out=out, concurrency=_EPISODES, policy=policy, sandbox=sandbox)
         Sandboxes(config).prepare(tasks[0])
+        ChatPolicy(policy)  # Its libraries take a second to load, once.
         began, working = time.perf_counter(), time.process_time()
         asyncio.run(run(config))
     seconds = time.perf_counter() - began

@@ -53,17 +53,29 @@ def assert_same_weights(folder, model):
     torch.testing.assert_close(trained, dict(merged_weights(model)), rtol=0, atol=2e-4)
 
 
+def in_small_chunks(ranks):
+    """So that the ranks have unequal numbers of them."""
+
+    def shrink(_):
+        from autocompact.train import head
+
+        head._CHUNK_LOGITS = 3 * 32
+
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    ray.get([worker.__ray_call__.remote(shrink) for worker in ranks.workers.workers])
+
+
 def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path):
     model = tiny_model(moe=True)
     model.save_pretrained(tmp_path / "start")
-    # Five rows: three passes on each rank, one of them padding.
-    learner = {"micro_batch_tokens": 1, "max_grad_norm": 1e9}
+    # Several passes with shared prefixes, in which all but attention is recomputed.
+    learner = {"micro_batch_tokens": 14, "kept_gb": 1e-5, "max_grad_norm": 1e9}
     local = LocalLearner(model, LearnerConfig(**learner))
     loss, gradient, _ = exact_gradient(copy.deepcopy(model), random_batch(0))
     with ray_learner(tmp_path, 2, 1, learner=learner) as ranks:
+        in_small_chunks(ranks)
         assert ranks.loss(random_batch(0)) == pytest.approx(loss, rel=1e-4)
         results = [ranks.update(random_batch(0))]
-        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         theirs, _ = ray.get([w.__ray_call__.remote(first_gradient) for w in ranks.workers.workers])
         print("relative error of the gradient:", (theirs - gradient).norm() / gradient.norm())
         assert (theirs - gradient).norm() <= 1e-5 * gradient.norm()
@@ -75,6 +87,7 @@ def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path):
         with pytest.raises(UserError, match="not finite"):
             ranks.update(Batch([Row([1, 2], [0, math.nan])], 1, 1))
     with ray_learner(tmp_path, 1, 2, learner=learner) as resumed:
+        in_small_chunks(resumed)
         resumed.restore(tmp_path)
         assert [resumed.update(random_batch(seed)) for seed in (1, 2)] == results[1:]
         resumed.export(tmp_path / "resumed")
@@ -85,7 +98,11 @@ def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path):
 
 @pytest.mark.parametrize(
     "switch",
-    [{"lora_rank": 2}, pytest.param({"offload_optimizer": True}, marks=pytest.mark.slow)],
+    [
+        {"lora_rank": 2},
+        pytest.param({"offload_optimizer": True}, marks=pytest.mark.slow),
+        pytest.param({"compile": True, "kept_gb": 1e-5}, marks=pytest.mark.slow),
+    ],
     ids=min,
 )
 def test_a_checkpoint_moves_between_one_process_and_two_ranks(tmp_path, switch):
@@ -198,3 +215,19 @@ def test_an_evaluation_with_budgets_and_a_compressor_is_the_same_as_on_one_machi
     ]
     assert on_ray["budgets"] == local["budgets"] and on_ray["compacted"] == 1
     assert next(read_episodes(tmp_path / "ray")).interims
+
+
+@pytest.mark.slow
+def test_forks_run_on_ray_as_in_one_process(tmp_path):
+    words = [
+        "run",
+        "evaluate",
+        *PRACTICE,
+        "policy.model=timing_base",
+        "context.observation_tokens=56",
+    ]
+    words += ["tasks={source: timing, limit: 4}", "timing={after_steps: [2, 3], continuations: 2}"]
+    assert main([*words, f"out={tmp_path}/local"]) == 0
+    assert main([*words, *ON_RAY, f"out={tmp_path}/ray"]) == 0
+    local, on_ray = (read_json(tmp_path / name / "timing.json") for name in ("local", "ray"))
+    assert on_ray == local and any(trunk["points"] for trunk in local["trunks"])

@@ -59,7 +59,18 @@ def test_zero3_and_one_kill_of_each_kind(tmp_path):
 @pytest.mark.timeout(6000)
 @pytest.mark.parametrize(
     "name",
-    ["kill", "replicas", "images", "doctor", "quickstart", "annotation", "offload", "budgets"],
+    [
+        "kill",
+        "replicas",
+        "images",
+        "doctor",
+        "quickstart",
+        "annotation",
+        "offload",
+        "budgets",
+        "compile",
+        "forks",
+    ],
 )
 def test_on_a_cluster(tmp_path, name):
     inner_tests(tmp_path, "-m", "slow", "-k", name, "tests/on_ray.py", "tests/on_cluster.py")
