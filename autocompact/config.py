@@ -256,7 +256,7 @@ class LearnerConfig(Section):
     max_grad_norm: Positive = 1.0
     gradient_checkpointing: bool = True
     kept_gb: NotNegative | None = (
-        None  # Of activations that need no recomputing. Unset: 15% of memory.
+        None  # Of attention outputs, not recomputed. Unset: 15% of memory.
     )
     packing: bool = True  # Off: the plain path, which is transformers' own, one row at a time.
     gpu_kernels: bool = (

@@ -4,6 +4,7 @@ There is no peer, so `peer` is the limit that we set ourselves. Replies take 8 s
 """
 
 import asyncio
+import gc
 import tempfile
 import time
 from contextlib import nullcontext
@@ -47,6 +48,7 @@ def measure(case: str) -> Line:
         config = Config(out=out, concurrency=_EPISODES, policy=policy, sandbox=sandbox)
         Sandboxes(config).prepare(tasks[0])
         ChatPolicy(policy)  # Its libraries take a second to load, once.
+        gc.freeze()  # As an episode worker does.
         began, working = time.perf_counter(), time.process_time()
         asyncio.run(run(config))
     seconds = time.perf_counter() - began

@@ -96,12 +96,7 @@ def ours(model: Any, part: float = 1, tokens: int = PASS_TOKENS, **switches: boo
     route = speed_up(model, model.device, **switches)
     print(route.description, file=sys.stderr)
     step = UpdateStep(model, replace(route, kept_bytes=part * route.kept_bytes), model.device)
-
-    def work(batch: Batch) -> None:
-        [passes], batch = step.route.share_out(batch, tokens)
-        step.accumulate(passes, batch)
-
-    return work
+    return lambda batch: step.accumulate(route.share_out(batch, tokens)[0], batch)
 
 
 def _on_cpu(case: str) -> Line:

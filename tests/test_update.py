@@ -19,7 +19,7 @@ from autocompact.train.batch import PADDING, Batch, Row
 from autocompact.train.kernels import KERNELS, Cpu
 from autocompact.train.learner import LocalLearner
 from autocompact.train.packing import pack, plan
-from autocompact.train.route import PACKED_MODELS, Route, speed_up
+from autocompact.train.route import PACKED_MODELS, Route
 from autocompact.train.update import UpdateStep
 
 
@@ -53,7 +53,7 @@ def test_the_gradient_is_that_of_the_published_loss(moe, packing):
     budget=st.integers(1, 120),
     moe=st.booleans(),
     recompute=st.booleans(),
-    kept=st.sampled_from([0, 5e-6, 3e-5, 1]),  # Nothing, some or all attention, or everything.
+    kept=st.sampled_from([0, 5e-6, 1]),  # No layer's output, some, or all.
     blocks=st.booleans(),
 )
 def test_fast_and_plain_paths_agree(seed, budget, moe, recompute, kept, blocks):
@@ -134,7 +134,7 @@ def test_gpu_kernels_are_called_as_torch_declares_them(name):
     assert [g.shape for g in torch.autograd.grad(output.sum(), qkv)] == [t.shape for t in qkv]
 
 
-@pytest.mark.parametrize(("kept", "passes"), [(1, (1, 1)), (5e-5, (1, 2)), (0, (2, 2))])
+@pytest.mark.parametrize(("kept", "passes"), [(1, (1, 2)), (0, (2, 2))])
 def test_a_prefix_is_read_once_and_what_is_kept_is_not_recomputed(kept, passes):
     rows = [Row([5] * 40 + [tail] * 11, [0] * 48 + [1] * 3) for tail in range(4)]
     rows += [
@@ -150,22 +150,6 @@ def test_a_prefix_is_read_once_and_what_is_kept_is_not_recomputed(kept, passes):
         learner.update(Batch(rows, 15, 0))
     assert sizes == [40 + 4 * 10, 4 * 3]
     assert (kernel.call_count / (2 * 7), len(runs)) == passes  # Two layers of seven blocks.
-
-
-@pytest.mark.parametrize("kind", PACKED_MODELS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_activations_stay_within_their_estimate(kind, dtype):
-    model, stored = model_of(kind).to(dtype), {}
-    route = speed_up(model, model.device)
-    rows = [Row([tail] * 200, [0] * 199 + [1]) for tail in range(10)]
-
-    def keep(tensor):
-        stored[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        UpdateStep(model, route, model.device).accumulate([rows], Batch([], 1, 0), lambda _: None)
-    assert 0.5 < sum(stored.values()) / (2000 * route.token_bytes) < 1.1  # With the last norm.
 
 
 @pytest.mark.slow

@@ -233,10 +233,8 @@ class Agent:
             results.append(self._result(call, text))
             names.add(call.name)
         seconds = time.monotonic() - began
-        unchanged = only_compacts(reply) or (
-            workspace.is_still and all(map(only_reads, reply.calls))
-        )
-        patch = None if unchanged else await workspace.patch()
+        only_read = workspace.is_still and all(map(only_reads, reply.calls))
+        patch = None if only_read or only_compacts(reply) else await workspace.patch()
         self._show_turn(reply, results)
         changed = patch if patch != self._episode.patch else None
         step = Step(seconds, only_compacts(reply), "compact" in names, patch=changed)

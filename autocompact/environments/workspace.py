@@ -93,14 +93,12 @@ class Workspace:
         """Makes `patch` the work tree's whole change. False if that fails."""
         if (found := await self.patch()) in (patch, None):
             return found is not None
-        undone = (
-            not found
-            or not (await self.git("exec git apply -R --whitespace=nowarn", found)).exit_code
-        )
-        return undone and not (patch and (await self.apply(patch)).exit_code)
+        if found and (await self.apply(found, "--reverse")).exit_code:
+            return False
+        return not (patch and (await self.apply(patch)).exit_code)
 
-    async def apply(self, patch: bytes) -> Result:
-        return await self.git("exec git apply --whitespace=nowarn", patch)
+    async def apply(self, patch: bytes, option: str = "") -> Result:
+        return await self.git(f"exec git apply --whitespace=nowarn {option}", patch)
 
     async def git(self, script: str, stdin: bytes = b"", limit: int = 4096) -> Result:
         """Runs a script against the baseline. If it fails, its input is at fault and not we."""

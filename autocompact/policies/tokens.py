@@ -89,10 +89,8 @@ class TokenSession:
 
     def given(self, context: Sequence[Message], message: Message) -> Reply:
         message, prompt = self.adopt(message), self.ruler.lend(context)
-        known, usage = (
-            self._known_tokens(context, prompt),
-            Usage(len(prompt), len(message.ids or ())),
-        )
+        known = self._known_tokens(context, prompt)
+        usage = Usage(len(prompt), len(message.ids or ()))
         return Reply(message, "stop", usage, 0.0, bool(known), prompt[known:])
 
     async def reply(

@@ -1,6 +1,7 @@
 """Episodes in Ray actors. Their questions come back to the driver, which alone has the judge."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ class EpisodeWorker:
     def __init__(self, config: Config, sampler: Sampler | None, judged: bool) -> None:
         self._runner = Runner(config, load_policy(config, sampler), self._ask if judged else None)
         self._running: dict[str, _Running] = {}
+        gc.freeze()  # Or each full collection walks all loaded libraries, and every episode waits.
 
     async def advance(
         self, attempt: Attempt, turn: int, answer: Answer | None

@@ -72,8 +72,9 @@ async def watch(launcher: int, config: SandboxConfig, files_in_memory: bool) -> 
         await asyncio.sleep(_POLL_SECONDS)
         with suppress(OSError):
             shell = shell or next(filter(_is_first, _descendants(launcher)), None)
-            if not shell or not (processes := list(_descendants(shell))):
+            if not shell or not _read(shell, f"task/{shell}/children"):  # Mostly so, and quick.
                 continue
+            processes = list(_descendants(shell))
             places = ("/", "/dev/shm") if files_in_memory else ()
             before = stored
             stored = sum(shutil.disk_usage(f"/proc/{shell}/root{place}").used for place in places)
@@ -90,7 +91,8 @@ async def watch(launcher: int, config: SandboxConfig, files_in_memory: bool) -> 
 
 def _read(pid: int, name: str) -> str:
     try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall().decode(errors="replace")
     except OSError:
         return ""  # It has just ended.
 

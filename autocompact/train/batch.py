@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-KEPT_SHARE = 0.15  # Of a device's memory, for activations that are not recomputed.
+KEPT_SHARE = 0.15  # Of a device's memory, for attention outputs that are not recomputed.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,6 @@ class Batch:
     learning_rate: float
     temperature: float = 1.0
     kl: float = 0.0
-    recompute: bool = True  # Where the model is set to. `Route.share_out` decides.
 
 
 PADDING = Row([0, 0], [0.0, 0.0])

@@ -82,7 +82,7 @@ class LocalLearner:
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         self._optimizer.zero_grad()
-        sums = self._step.accumulate(*self._passes(batch))
+        sums = self._step.accumulate(self._passes(batch), batch)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
         if not norm.isfinite():
             raise UserError(NOT_FINITE)
@@ -91,11 +91,10 @@ class LocalLearner:
         return metrics(sums, float(norm), batch)
 
     def loss(self, batch: Batch) -> float:
-        return self._step.loss(*self._passes(batch))
+        return self._step.loss(self._passes(batch), batch)
 
-    def _passes(self, batch: Batch) -> tuple[Passes, Batch]:
-        [passes], batch = self._step.route.share_out(batch, self._config.micro_batch_tokens)
-        return passes, batch
+    def _passes(self, batch: Batch) -> Passes:
+        return self._step.route.share_out(batch, self._config.micro_batch_tokens)[0]
 
     def save(self, folder: Path) -> None:
         def stored(weight: torch.Tensor, kind: str) -> Any:

@@ -47,10 +47,6 @@ def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> Shares:
     return [parts[rank::ranks] for rank in range(ranks)]
 
 
-def packed_cost(rows: Sequence[Row]) -> int:
-    return sum(_cost(row.read) for row in rows) - sum(map(_cost, _shared(rows)))
-
-
 def _cost(tokens: int) -> int:
     return tokens + tokens * tokens // (2 * _EVEN_POSITION)
 

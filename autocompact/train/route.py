@@ -1,8 +1,7 @@
 """Which of the update's fast paths a model and its device can take, and switching them on."""
 
-import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,11 +12,10 @@ from autocompact.train.attention import Layout, attend
 from autocompact.train.batch import KEPT_SHARE, Batch, Row
 from autocompact.train.head import prepare_head
 from autocompact.train.kernels import KERNELS, Kernel
-from autocompact.train.packing import Shares, pack, packed_cost, plan
+from autocompact.train.packing import Shares, pack, plan
 
 # In these, tokens meet only in plain causal attention, and the output layer comes last.
 PACKED_MODELS = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-_RECOMPUTING = 4 / 3  # A backward pass costs two forward ones.
 _ATTENTION = "autocompact"
 
 AttentionInterface.register(_ATTENTION, attend)
@@ -28,25 +26,11 @@ class Route:
     description: str = "plain"  # For the log.
     packs: bool = False
     kernel: Kernel | None = None
-    kept_bytes: float = 0  # For activations that recomputation would make again.
-    token_bytes: float = math.inf  # All of one token's activations.
+    kept_bytes: float = 0  # For attention outputs that recomputation would make again.
 
-    def share_out(self, batch: Batch, max_tokens: int, ranks: int = 1) -> tuple[Shares, Batch]:
-        """Each rank's micro-batches, and the batch without its rows.
-
-        Passes that are small enough to keep all activations share less, but recompute nothing.
-        """
-        shares = plan(batch.rows, max_tokens if self.packs else 1, ranks)
-        whole = min(max_tokens, int(self.kept_bytes / self.token_bytes))
-        if whole and all(row.read <= whole for row in batch.rows):
-            smaller = plan(batch.rows, whole, ranks)
-            if _cost(smaller) <= _RECOMPUTING * _cost(shares):
-                return smaller, replace(batch, rows=[], recompute=False)
-        return shares, replace(batch, rows=[])
-
-
-def _cost(shares: Shares) -> int:
-    return sum(max(map(packed_cost, together)) for together in zip(*shares, strict=True))
+    def share_out(self, batch: Batch, max_tokens: int, ranks: int = 1) -> Shares:
+        """The plain path takes one row at a time."""
+        return plan(batch.rows, max_tokens if self.packs else 1, ranks)
 
 
 def speed_up(
@@ -77,39 +61,19 @@ def speed_up(
         )
     if not (kernel and model.is_gradient_checkpointing):
         kept = 0
-    notes += [f"up to {kept / 2**30:.1f} GiB of activations kept"] if kept else []
+    notes += [f"up to {kept / 2**30:.1f} GiB of attention outputs kept"] if kept else []
     if any(".experts." in name for name, _ in model.named_parameters()):
         notes.append(f"{model.config._experts_implementation} experts")
     if compiled:
         compile_layers(model)
         notes.append("compiled layers")
-    return Route(", ".join(notes), True, kernel, kept, token_bytes(model))
-
-
-def layers(model: Any) -> list[GradientCheckpointingLayer]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return Route(", ".join(notes), True, kernel, kept)
 
 
 def compile_layers(model: Any) -> None:
-    for layer in layers(model):
-        layer.compile(dynamic=True)
-
-
-def token_bytes(model: Any) -> int:
-    """At most what the backward pass keeps of one token, with no recomputation."""
-    config = model.config
-    heads = config.num_attention_heads + config.num_key_value_heads
-    inner = config.intermediate_size
-    if experts := getattr(config, "num_experts_per_tok", 0):
-        inner += experts * (getattr(config, "moe_intermediate_size", inner) + config.hidden_size)
-        inner += getattr(config, "shared_expert_intermediate_size", 0)
-    normed = 2 * config.hidden_size + heads * _depth(config)  # Norms work in float32.
-    layer = 4 * normed + model.dtype.itemsize * (3 * normed + 4 * inner)
-    return int(config.num_hidden_layers * layer)
-
-
-def _depth(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile(dynamic=True)
 
 
 def _obstacle(config: Any) -> str | None:
@@ -132,7 +96,7 @@ def _fault(kernel: Kernel, model: Any, device: torch.device) -> str | None:
     """Holds a kernel to torch's own attention, in this model's shape, before it is trusted."""
     config, tails = model.config, ([1] * 99, [2] * 70, [3] * 2)
     packed = pack([Row([0] * 80 + tail, [1.0] * (80 + len(tail))) for tail in tails], device)
-    depth = _depth(config)
+    depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     random = torch.Generator().manual_seed(0)  # The run's own random state stays as it is.
     query, key, value, grad = (
         torch.randn(1, heads, packed.ids.numel(), depth, generator=random).to(device, model.dtype)

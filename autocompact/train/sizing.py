@@ -114,7 +114,7 @@ def learner_memory(config: Config, shape: Shape, tokens: int) -> LearnerMemory:
     if learner.gpu_kernels and learner.gradient_checkpointing:
         room = learner.kept_gb
         room = KEPT_SHARE * cluster.gpu_memory_gb if room is None else room
-        activations += room * GIB
+        activations += min(room * GIB, 2 * tokens * shape.query_size * shape.num_hidden_layers)
     # transformers has each rank read the whole model into host memory before it shards it.
     loading = 2 * shape.parameters * cluster.learner_gpus
     host = max(loading, (optimizer + 4 * trained) / cluster.learner_nodes if offloads else 0)

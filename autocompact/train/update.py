@@ -10,7 +10,7 @@ from autocompact.train import head
 from autocompact.train.attention import Layout
 from autocompact.train.batch import Batch, Row
 from autocompact.train.packing import Packed, pack
-from autocompact.train.route import Route, layers
+from autocompact.train.route import Route
 
 MAX_RATIO = 2.0
 _MAX_DRIFT = 10.0  # Keeps one token's KL estimate finite.
@@ -34,9 +34,6 @@ class UpdateStep:
     ) -> torch.Tensor:
         """Adds these micro-batches' gradients, and gives sums for `metrics`."""
         sums = torch.zeros(_SUMS, device=self.device)
-        if self.route.kept_bytes:
-            for layer in layers(self.model):
-                layer.gradient_checkpointing = batch.recompute
         for rows in passes:
             loss, part = self._loss(rows, batch)
             backward(loss)

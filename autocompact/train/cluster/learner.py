@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ class RayLearner:
         routes = self._call("start")
         for description in sorted({route.description for route in routes}):
             log.info("update: %s", description)
-        self._route: Route = min(routes, key=lambda route: route.kept_bytes)
+        self._route: Route = routes[0]
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         with self._lock:
@@ -83,8 +84,8 @@ class RayLearner:
 
     def _shared_out(self, batch: Batch) -> tuple[Shares, list[Batch]]:
         ranks = self.workers.world_size
-        shares, batch = self._route.share_out(batch, self._config.learner.micro_batch_tokens, ranks)
-        return shares, [batch] * ranks
+        shares = self._route.share_out(batch, self._config.learner.micro_batch_tokens, ranks)
+        return shares, [replace(batch, rows=[])] * ranks
 
     def _call(self, method: str, *arguments: object, seconds: float | None = None) -> Any:
         work = partial(getattr(self.workers, method), *arguments)
