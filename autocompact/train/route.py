@@ -16,6 +16,7 @@ from autocompact.train.packing import Shares, pack, plan
 
 # In these, tokens meet only in plain causal attention, and the output layer comes last.
 PACKED_MODELS = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+_CPU_TOKENS = 2048
 _ATTENTION = "autocompact"
 
 AttentionInterface.register(_ATTENTION, attend)
@@ -27,9 +28,13 @@ class Route:
     packs: bool = False
     kernel: Kernel | None = None
     kept_bytes: float = 0  # For attention outputs that recomputation would make again.
+    on_cpu: bool = False
 
     def share_out(self, batch: Batch, max_tokens: int, ranks: int = 1) -> Shares:
         """The plain path takes one row at a time."""
+        if self.on_cpu:  # There a large tensor gets fresh pages each time, which is slow.
+            longest = max((row.read for row in batch.rows), default=0)
+            max_tokens = min(max_tokens, max(_CPU_TOKENS, 4 * longest))
         return plan(batch.rows, max_tokens if self.packs else 1, ranks)
 
 
@@ -67,7 +72,7 @@ def speed_up(
     if compiled:
         compile_layers(model)
         notes.append("compiled layers")
-    return Route(", ".join(notes), True, kernel, kept)
+    return Route(", ".join(notes), True, kernel, kept, device.type == "cpu")
 
 
 def compile_layers(model: Any) -> None:
