@@ -297,7 +297,7 @@ def test_the_viewers_show_each_proposal_beside_its_correction(job, capsys):
     assert all(text in section for text in ("&lt;script&gt;", "compact()", "SECRET REASON"))
     assert "<script>" not in section
     assert main(["show", str(job.run), "collect/calc.0"]) == 0
-    pair = "[discarded by the judge: SECRET REASON]\n\n== assistant (judge)\ncompact()"
+    pair = "[discarded by the judge: SECRET REASON]\n\n== assistant (judge), turn 1\ncompact()"
     assert f"<script>'\")\n{pair}" in capsys.readouterr().out
 
 
