@@ -255,13 +255,9 @@ class LearnerConfig(Section):
     micro_batch_tokens: Count = 32768  # Per pass, a shared prefix once. A longer row goes alone.
     max_grad_norm: Positive = 1.0
     gradient_checkpointing: bool = True
-    kept_gb: NotNegative | None = (
-        None  # Of attention outputs, not recomputed. Unset: 15% of memory.
-    )
+    kept_gb: NotNegative | None = None  # Attention outputs not recomputed. Unset: 15% of memory.
     packing: bool = True  # Off: the plain path, which is transformers' own, one row at a time.
-    gpu_kernels: bool = (
-        False  # Attend in blocks, with cuDNN or else flash. See docs/performance.md.
-    )
+    gpu_kernels: bool = False  # Attend in blocks, by cuDNN or flash. See docs/performance.md.
     compile: bool = False  # The layers, with torch.compile.
     checkpoint_every: Count = 10  # Updates between checkpoints.
     keep_checkpoints: Count = 2
@@ -302,9 +298,7 @@ class ClusterConfig(Section):
 
 
 class PretrainConfig(Section):
-    kind: Literal["phases", "timing"] = (
-        "phases"  # Of the tasks. `timing` goes on from policy.model.
-    )
+    kind: Literal["phases", "timing"] = "phases"  # Of tasks. `timing` starts from policy.model.
     steps: Count = 2000
     batch_size: Count = 32
     learning_rate: Positive = 1e-3

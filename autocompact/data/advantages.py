@@ -17,9 +17,8 @@ def advantages(
     if len(graded) < 2:
         return [None if reward is None else 0.0 for reward in rewards]
     mean, spread = statistics.fmean(graded), statistics.stdev(graded) + 1e-6
-    if (
-        cost_weight
-    ):  # Or a cent's difference between equal outcomes would weigh as much as a success.
+    # Or a cent's difference between equal outcomes would weigh as much as a success.
+    if cost_weight:
         spread = max(spread, len(graded) ** -0.5)  # The least that mixed outcomes have.
     return [None if reward is None else (reward - mean) / spread for reward in rewards]
 

@@ -1,6 +1,5 @@
 """The timing measurement: episodes that never choose to compact, forked both ways at set steps."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import takewhile
@@ -28,8 +27,6 @@ from autocompact.recipe import FORKS, Job, trunk_settings
 from autocompact.runner.folder import episode_id, journal_path
 from autocompact.runner.runner import Attempt, Origin
 from autocompact.tasks.task import Task
-
-log = logging.getLogger(__name__)
 
 _TRUNK, _WAYS = "trunk", ("compact", "go_on")
 Ways = list[list[Attempt]]  # A point's continuations, for each of `_WAYS`.
