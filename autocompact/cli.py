@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Report: {jobs[-1].config.out}/report.html")
 
 
-def _recipe(arguments: argparse.Namespace, dry_run: bool = False) -> tuple[Path, list["Job"]]:
+def _recipe(arguments: argparse.Namespace, dry_run: bool = False) -> tuple[Path, list[Job]]:
     from autocompact.files import find
     from autocompact.jobs.checks import check_recipe
     from autocompact.recipe import load_recipe
@@ -55,7 +55,7 @@ def _recipe(arguments: argparse.Namespace, dry_run: bool = False) -> tuple[Path,
     return path, jobs
 
 
-def _dry_run(jobs: list["Job"], notes: list[str]) -> None:
+def _dry_run(jobs: list[Job], notes: list[str]) -> None:
     import msgspec
 
     from autocompact.collect.estimate import estimate
@@ -130,7 +130,7 @@ def validate(arguments: argparse.Namespace) -> None:
     run_validate(_settings(arguments), arguments.output)
 
 
-def _settings(arguments: argparse.Namespace) -> "Config":
+def _settings(arguments: argparse.Namespace) -> Config:
     from autocompact.recipe import load_settings
 
     return load_settings(arguments.tasks, arguments.overrides)

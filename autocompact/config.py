@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-Count = Annotated[int, Meta(ge=1)]
-Whole = Annotated[int, Meta(ge=0)]
-Positive = Annotated[float, Meta(gt=0, le=1e12)]
-NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
-Share = Annotated[float, Meta(gt=0, le=1)]
-Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+type Count = Annotated[int, Meta(ge=1)]
+type Whole = Annotated[int, Meta(ge=0)]
+type Positive = Annotated[float, Meta(gt=0, le=1e12)]
+type NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
+type Share = Annotated[float, Meta(gt=0, le=1)]
+type Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 
 
 class Section(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -275,7 +275,7 @@ class WandbConfig(Section):
 
 
 class ClusterConfig(Section):
-    device: Literal["cuda", "cpu"] = "cuda"  # `cpu` stands in for vLLM and NCCL, to rehearse.
+    device: Literal["cuda", "cpu"] = "cuda"  # `cpu` rehearses, with the real vLLM and ZeRO-3.
     learner_nodes: Count = 1
     learner_gpus: Count = 8  # Per node.
     sampler_nodes: Count = 1

@@ -29,7 +29,7 @@ def payback_calls(
 @dataclass(slots=True)
 class _Prefix:
     tokens: int | None = None  # Known where a request or a reply ended.
-    longer: dict[Hashable, "_Prefix"] = field(default_factory=dict)
+    longer: dict[Hashable, _Prefix] = field(default_factory=dict)
 
 
 class ModelledCache:

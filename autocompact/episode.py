@@ -8,6 +8,7 @@ from msgspec import Struct
 
 FORMAT_VERSION = 1
 
+# These are not `type` statements, so that `get_args` can list their members.
 Outcome = Literal["resolved", "unresolved", "error"]
 Purpose = Literal["action", "summary", "probe", "compress"]
 ASIDES = ("probe", "compress")  # A strategy's own calls, whose replies are never acted on.
@@ -24,8 +25,8 @@ Reason = Literal[
     "window_full",
     "compaction_loop",
 ]
-Spans = list[tuple[int, int]]  # Half-open ranges of message numbers.
-ToolSchema = dict[str, Any]  # In OpenAI's form, which chat templates take too.
+type Spans = list[tuple[int, int]]  # Half-open ranges of message numbers.
+type ToolSchema = dict[str, Any]  # In OpenAI's form, which chat templates take too.
 
 
 class Record(Struct, tag_field="entry", tag=str.lower, omit_defaults=True, frozen=True):

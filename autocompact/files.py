@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import yaml
@@ -14,8 +14,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from autocompact.errors import UserError
-
-Record = TypeVar("Record")
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds recipes/, configs/, judge/ and envs/ inside the package; a checkout, beside it.
@@ -58,7 +56,7 @@ def read_yaml(path: Path) -> DictConfig:
     return content
 
 
-def read_settings(path: Path, kind: type[Record]) -> Record:
+def read_settings[Record](path: Path, kind: type[Record]) -> Record:
     """A YAML file that a person edits. Its text stays as it is, with no `${...}` filled in."""
     try:
         return msgspec.yaml.decode(read_text(path), type=kind)
@@ -143,7 +141,7 @@ def drop_cut_line(path: Path) -> None:
         os.truncate(path, content.rfind(b"\n") + 1)
 
 
-def read_json(path: Path, kind: type[Record]) -> Record:
+def read_json[Record](path: Path, kind: type[Record]) -> Record:
     """A file that `write_json` made."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)

@@ -12,7 +12,7 @@ from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.files import write_atomically
 
-Tracker = Callable[[dict[str, Any]], None]
+type Tracker = Callable[[dict[str, Any]], None]
 
 
 def start_wandb(config: Config) -> Any:

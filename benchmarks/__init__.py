@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-Line = dict[str, Any]
+type Line = dict[str, Any]
 
 
 def from_tests(module: str) -> Any:

@@ -15,7 +15,7 @@ from autocompact.episode import ToolCall
 from benchmarks import from_tests
 
 PEER_SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && git diff"
-Script = Sequence[tuple[str, str]]  # Each turn's text and command.
+type Script = Sequence[tuple[str, str]]  # Each turn's text and command.
 
 
 def statement(script: int) -> str:

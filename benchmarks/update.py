@@ -49,8 +49,8 @@ CASES = ["gradient", *ON_GPU, *ON_CPU]
 PASS_TOKENS = 32768  # The default of learner.micro_batch_tokens.
 _DEPTHS, _CPU_SHRINK = (2, 4), 32
 _PEAKS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # Dense bf16.
-Work = Callable[[Batch], object]
-Side = Callable[[Any], Work]
+type Work = Callable[[Batch], object]
+type Side = Callable[[Any], Work]
 
 
 def measure(cases: Sequence[str]) -> Iterator[Line]:
@@ -102,7 +102,7 @@ def ours(model: Any, part: float = 1, tokens: int = PASS_TOKENS, **switches: boo
 def _on_cpu(case: str) -> Line:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     batch = make_batch(replace(ON_CPU[case], shrink=_CPU_SHRINK), model.config.vocab_size)
     seconds, gradients = [], []
     for side in (ours, stock):
@@ -176,7 +176,7 @@ def _model(shape: dict[str, Any], depth: int, device: torch.device) -> Any:
     config = AutoConfig.for_model(**shallow)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model
 
 

@@ -19,7 +19,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: &image autocompact:0.1.0
+              image: &image autocompact:0.2.0
               envFrom:  # W&B and the judge run in the driver, so only the head has their keys.
                 - secretRef: {name: autocompact}
               resources:

@@ -3,7 +3,6 @@
 set -euo pipefail
 output=$(realpath "${1:-$(dirname "$0")/requirements-gpu.txt}")
 cd "$(dirname "$0")/.."
-index=${PIP_INDEX_URL:-$(.venv/bin/pip config get global.index-url 2>/dev/null || true)}
-UV_NATIVE_TLS=1 .venv/bin/uv pip compile -q pyproject.toml --extra gpu --no-header --no-annotate \
-  --python-version 3.12 --python-platform x86_64-manylinux_2_39 \
-  ${index:+--default-index "$index"} --output-file "$output"
+launch/uv.sh pip compile -q pyproject.toml --extra gpu --no-header --no-annotate \
+  --python-version "$(cat .python-version)" --python-platform x86_64-manylinux_2_39 \
+  --output-file "$output"

@@ -3,19 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh dev ip:iproute2 g++:g++ shellcheck:shellcheck patch:patch openssl:openssl \
-  unzip:unzip chromium:chromium \
+  chromium:chromium \
   dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap skopeo:skopeo umoci:umoci
 # Only for Qwen's real vocabulary, which its makers ship in this package.
 .venv/bin/python -c 'from importlib.metadata import version; version("qwen-agent")' 2>/dev/null ||
-  .venv/bin/pip install -q --no-deps qwen-agent==0.0.34
-# Only its Python files, which the tests read and never run.
-if [ ! -e .venv/vllm-source ]; then
-  rm -rf .venv/vllm-wheel
-  .venv/bin/pip download -q --no-deps --only-binary :all: --dest .venv/vllm-wheel vllm==0.24.0
-  unzip -q .venv/vllm-wheel/*.whl 'vllm/*.py' '*/METADATA' -d .venv/vllm-wheel/source
-  mv .venv/vllm-wheel/source .venv/vllm-source
-  rm -r .venv/vllm-wheel
-fi
+  launch/uv.sh pip install -q --python .venv/bin/python --no-deps qwen-agent==0.0.34
 
 # Makes the folder $1 with conda-forge's packages, unless that was done before.
 from_conda_forge() {

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv with one extra of this checkout, and installs system packages that are missing.
+# Its Python is that of .python-version, unless PYTHON names another.
 # Usage: launch/setup.sh EXTRA [PROGRAM:DEBIAN_PACKAGE ...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -21,21 +22,30 @@ if [ ${#missing[@]} -gt 0 ]; then
 fi
 
 stamp=.venv/.installed-$extra
-wanted=$(cat pyproject.toml launch/setup.sh | sha256sum)
+python=${PYTHON:-$(cat .python-version)}
+wanted=$(cat pyproject.toml launch/setup.sh - <<<"$python" | sha256sum)
 [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || exit 0
 
-python=${PYTHON:-python3}
-if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))'; then
-  echo "autocompact needs Python 3.11.4 or later: set PYTHON to one." >&2
-  exit 1
+# uv downloads a missing Python from GitHub. Many clusters reach only package mirrors, so
+# conda-forge is the second source.
+find_python() { launch/uv.sh python find --system "$python"; }
+if ! interpreter=$(find_python 2>/dev/null); then
+  if launch/uv.sh python install --no-bin "$python"; then
+    interpreter=$(find_python)
+  elif command -v micromamba >/dev/null; then
+    prefix=${XDG_CACHE_HOME:-$HOME/.cache}/autocompact/python-$python
+    interpreter=$prefix/bin/python
+    [ -x "$interpreter" ] || micromamba create -y -q -p "$prefix" -c conda-forge "python=$python"
+  else
+    echo "Python $python is missing and could not be fetched: install it, or set PYTHON." >&2
+    exit 1
+  fi
 fi
-[ -x .venv/bin/pip ] || "$python" -m venv .venv
+
+minor='import sys; print(sys.version_info[:2])'
+if [ "$(.venv/bin/python -c "$minor" 2>/dev/null)" != "$("$interpreter" -c "$minor")" ]; then
+  launch/uv.sh venv -q --clear --python "$interpreter" .venv
+fi
 echo "Installing autocompact[$extra] into .venv" >&2
-# pip honours a local CPU build of torch, and uv resolves the rest in seconds.
-.venv/bin/python -c 'import torch' 2>/dev/null || .venv/bin/pip install -q torch==2.13.0
-.venv/bin/pip install -q uv
-index=$(.venv/bin/pip config get global.index-url 2>/dev/null || true)
-index=${PIP_INDEX_URL:-$index}
-UV_NATIVE_TLS=1 .venv/bin/uv pip install -q --compile-bytecode --python .venv/bin/python \
-  ${index:+--default-index "$index"} --editable ".[$extra]"
+launch/uv.sh pip install -q --compile-bytecode --python .venv/bin/python --editable ".[$extra]"
 echo "$wanted" >"$stamp"

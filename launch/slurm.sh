@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Starts Ray on a Slurm allocation, checks it, and runs a recipe until it is done.
-# With autocompact on PATH: sbatch launch/slurm.sh grpo_swegym out=/shared/grpo [key=value ...]
+# Activate an environment with the `gpu` extra, which every node must see at the same path. Then:
+#   sbatch launch/slurm.sh grpo_swegym out=/shared/grpo [key=value ...]
 #SBATCH --job-name=autocompact
 #SBATCH --nodes=3
 #SBATCH --gpus-per-node=8

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
-import os
 import random
 import re
 import shutil
 import subprocess
+import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
+from itertools import cycle
+from pathlib import Path
 from statistics import fmean
 
+import httpx2
 import psutil
 import pytest
 import torch
@@ -21,16 +25,20 @@ from support import (
     PRACTICE,
     ROOT,
     SUBMIT,
-    actors,
     bash,
     chat_response,
+    logprobs_of,
     make_config,
     read_json,
     read_lines,
     running,
+    tiny_model,
+    titled,
     wait_until,
     write_rows,
 )
+from test_released import RELEASES, resume_grpo, unpack
+from transformers import AutoModelForCausalLM
 
 from autocompact import files
 from autocompact.cli import main
@@ -46,7 +54,13 @@ from autocompact.train.checkpoints import saved_checkpoints
 
 SMALL = ["cluster={device: cpu, learner_nodes: 2, learner_gpus: 1, sampler_gpus: 1}"]
 SMALL += ["cluster={tensor_parallel: 1, episode_workers: 2}"]
-KINDS = {"worker": "EpisodeWorker", "replica": "CpuServer", "learner": "LearnerWorker"}
+# The titles of the processes of each kind.
+SERVER, ENGINE = "ray::VllmServer", "VLLM::EngineCore"
+KINDS = {
+    "worker": ["ray::EpisodeWorker"],
+    "replica": [SERVER, ENGINE, "VLLM::Worker", "ray::CheckpointEngineWorker"],
+    "learner": ["ray::LearnerWorker"],
+}
 
 
 def drivers():
@@ -78,25 +92,124 @@ class Run:
             new = {update["seconds"] for update in self.updates} - seen
             return len(new) >= count or self.job.poll() is not None
 
-        wait_until(is_done, 400)
+        wait_until(is_done, 900)
         return self.job.poll() is None
 
+    def finishes(self):
+        assert self.job.wait(900) == 0, self.log.read_text()[-6000:]
+        assert_nothing_is_left()
 
-@pytest.mark.timeout(5400)
-@pytest.mark.parametrize("rounds", [1, pytest.param(6, marks=pytest.mark.slow)])
-def test_a_run_outlives_every_kind_of_kill(tmp_path, rounds):
-    run, rng = Run(tmp_path / "run"), random.Random(rounds)
-    victims = ["worker", "replica", "learner", "driver"] * rounds
-    if rounds > 1:
-        rng.shuffle(victims)
+
+def assert_nothing_is_left():
+    titles = [title for kind in KINDS.values() for title in kind]
+    wait_until(lambda: not running(*START) and not any(map(titled, titles)), 60)
+
+
+@pytest.mark.timeout(1800)
+def test_a_mixture_of_experts_trains_on_vllm(tmp_path, practice):
+    # As in Qwen's models, the output layer has more rows than the tokenizer has ids.
+    start = tiny_model(moe=True, vocabulary=len(practice.tokenizer) + 20, head_size=32)
+    start.save_pretrained(tmp_path / "moe")
+    practice.tokenizer.save_pretrained(tmp_path / "moe")
+    run, steps = Run(tmp_path / "run"), 5
+    run.submit(
+        f"policy={{model: {tmp_path}/moe, temperature: 0.7}}",
+        "context={window: 1024, reply_tokens: 200}",
+        "limits.steps=2",
+        # A random model solves nothing, so the cost of its replies gives the advantages.
+        f"grpo={{steps: {steps}, batch_size: 1, learning_rate: 1e-2, cost_weight: 1}}",
+        "prices={input: 100, output: 1000}",
+        f"learner={{checkpoint_every: 1, keep_checkpoints: {steps}}}",
+    )
+    assert run.advances(3), run.log.read_text()[-6000:]
+    assert_the_server_is_closed()
+    threads = Path(f"/proc/{drivers()[0].pid}/task").glob("*/comm")
+    assert sum(map(is_a_checkpoint_manager, threads)) <= 1
+    titled(*KINDS["worker"])[0].kill()
+    run.finishes()
+
+    assert read_json(run.out / "manifest.json")["versions"]["vllm"] == version("vllm")
+    assert [(u["errors"], u["gap"] < 1e-4) for u in run.updates] == [(0, True)] * steps
+    models = [start.eval()]
+    for checkpoint in saved_checkpoints(run.out):
+        assert main(["export", str(checkpoint), str(tmp_path / checkpoint.name)]) == 0
+        models.append(AutoModelForCausalLM.from_pretrained(tmp_path / checkpoint.name))
+    errors, drifts, interrupted, cached = [], [], 0, 0
+    for episode in read_episodes(run.out):
+        ids = []
+        for exchange in episode.exchanges:
+            call, reply = exchange.call, exchange.reply
+            prompt = [*(ids if call.extends else ()), *call.prompt_ids]
+            ids, versions = prompt + reply.ids, torch.tensor(reply.versions)
+            exact = torch.stack([logprobs_of(model, prompt, reply.ids, 0.7) for model in models])
+            differences = (exact - torch.tensor(reply.logprobs)).abs()
+            errors.append(differences.gather(0, versions[None]).max().item())
+            cached += call.usage.cached or 0
+            if versions[0] != versions[-1]:
+                interrupted += 1
+                drifts.append(differences[versions[0], versions != versions[0]].max().item())
+    # Each token is exact under its own version alone. A reply that a sync interrupted reads its
+    # whole context again, so one stale block in the prefix cache would break this.
+    print(f"{interrupted} replies interrupted; error {max(errors):.1e}, drift {drifts}")
+    assert max(errors) < 1e-4 and cached > 0
+    assert interrupted and max(drifts) > 0.1
+
+
+def is_a_checkpoint_manager(thread):
+    with suppress(OSError):
+        return thread.read_text().startswith("checkpoint-engi")
+    return False
+
+
+def assert_the_server_is_closed():
+    [server] = titled(SERVER)
+    [address] = [c.laddr for c in server.net_connections() if is_http(c)]
+    assert address.ip == "127.0.0.1"
+    for route in ("v1/completions", "invocations", "tokenize"):
+        answer = httpx2.post(f"http://127.0.0.1:{address.port}/{route}", json={"prompt": [1]})
+        assert answer.status_code == 401
+
+
+def is_http(connection):
+    """The actor's other listening port is Ray's own, which speaks gRPC."""
+    if connection.status == psutil.CONN_LISTEN and connection.laddr.ip.startswith("127."):
+        with suppress(httpx2.TransportError):
+            return bool(httpx2.get("http://{}:{}/health".format(*connection.laddr), timeout=60))
+    return False
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_dead_engine_is_replaced_and_the_run_finishes(tmp_path):
+    (run := Run(tmp_path / "run")).submit("grpo.steps=8")
+    assert run.advances(2), run.log.read_text()[-6000:]
+    titled(ENGINE)[0].kill()
+    run.finishes()
+    assert "replica 0 is lost" in run.log.read_text()
+    assert [(update["errors"], update["gap"] < 1e-4) for update in run.updates] == [(0, True)] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_run_resumes_on_ray(tmp_path, release):
+    resume_grpo(unpack(release, tmp_path), "grpo_ray_killed")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+def test_a_run_outlives_24_kills(tmp_path):
+    run, rng = Run(tmp_path / "run"), random.Random(6)
+    victims = ["worker", "replica", "learner", "driver"] * 6
+    rng.shuffle(victims)
+    titles = {kind: cycle(each) for kind, each in KINDS.items()}
     for victim in victims:
         if not run.job or run.job.poll() is not None:
-            # In the long test, a resumed run also has another number of GPUs.
-            nodes = rng.choice([1, 2]) if rounds > 1 else 2
-            run.submit("grpo.steps=100000", f"cluster.learner_nodes={nodes}")
+            assert_nothing_is_left()
+            # A resumed run may also have another number of GPUs.
+            run.submit("grpo.steps=100000", f"cluster.learner_nodes={rng.choice([1, 2])}")
             assert run.advances(3), run.log.read_text()[-6000:]
         time.sleep(rng.random() * 2)
-        rng.choice(drivers() if victim == "driver" else actors(KINDS[victim])).kill()
+        rng.choice(drivers() if victim == "driver" else titled(next(titles[victim]))).kill()
         if victim in ("worker", "replica"):
             assert run.advances(4), f"a dead {victim} ended the run: {run.log.read_text()[-6000:]}"
         else:
@@ -113,7 +226,7 @@ def finish_and_check(run):
     steps = len(run.updates) + 2
     assert main(["submit", "grpo_swegym", *run.words, f"grpo.steps={steps}"]) == 0
     wait_until(drivers, 120)
-    wait_until(lambda: not drivers(), 400)
+    wait_until(lambda: not drivers(), 900)
     assert (run.out / "report.html").exists()
 
     updates = run.updates
@@ -129,7 +242,7 @@ def finish_and_check(run):
     before = load_file(ROOT / "configs/models/practice_base/model.safetensors")
     after = load_file(run.out / "model/model.safetensors")
     assert all(0 < torch.dist(before[name], after[name], torch.inf) < 0.1 for name in before)
-    wait_until(lambda: not running(*START) and not any(map(actors, KINDS.values())))
+    assert_nothing_is_left()
     discards = (
         read_lines(run.out / "discards.jsonl") if (run.out / "discards.jsonl").exists() else []
     )
@@ -137,6 +250,7 @@ def finish_and_check(run):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 async def test_replicas_keep_their_episodes_drop_their_caches_and_are_replaced(tmp_path):
     words = [*PRACTICE, *SMALL, "cluster={learner_nodes: 1, sampler_gpus: 2}", f"out={tmp_path}"]
     config = load_recipe(ROOT / "recipes/grpo_swegym.yaml", words)[0].config
@@ -153,28 +267,39 @@ async def test_replicas_keep_their_episodes_drop_their_caches_and_are_replaced(t
     def on_server(place, change):
         return runtime.pool.replicas[place].server_handle.__ray_call__.remote(change)
 
+    def kill_engine(server):
+        for child in psutil.Process().children():
+            if child.name().startswith("VLLM::"):
+                child.kill()
+
+    def die_at_the_next_weights(server):
+        call = server.engine.collective_rpc
+        server.engine.collective_rpc = lambda **given: kill_engine(server) or call(**given)
+
     try:
         await runtime.publish(3)
         states, expected = await sample_all()
-        assert (states, (await sample_all())[0]) == ({(3, 0)}, {(3, 99)})
+        assert (states, (await sample_all())[0]) == ({(3, 0)}, {(3, 96)})
         await runtime.publish(4)
         assert (await sample_all())[0] == {(4, 0)}
 
-        # vLLM's engine dies behind a live actor. Then a replica dies within a sync.
-        await on_server(0, lambda server: setattr(server.engine, "errored", True))
+        # vLLM's engine dies behind a live actor. Then another dies as the weights arrive.
+        await on_server(0, kill_engine)
         await runtime.publish(5)
         assert (len(runtime.pool.replicas), (await sample_all())[0]) == (1, {(5, 0)})
-        await on_server(0, lambda s: setattr(s._sampler, "load", lambda *_: os._exit(1)))
+        await on_server(0, die_at_the_next_weights)
         await runtime.publish(6)
         states, found = await sample_all()
         assert states == {(6, 0)}
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
-        await on_server(0, lambda s: setattr(s._sampler._cache, "clear", lambda: 1 / 0))
+        await on_server(0, lambda s: setattr(s.engine, "reset_prefix_cache", lambda **_: 1 / 0))
         with pytest.raises(Interrupted, match="the weight sync failed"):
             await runtime.publish(7)
     finally:
         await runtime.close()
+    assert "checkpoint-engine-manager" not in [thread.name for thread in threading.enumerate()]
+    assert_nothing_is_left()
 
 
 @pytest.mark.slow
@@ -210,7 +335,7 @@ def test_images_are_spread_and_a_dead_daemon_node_or_silent_worker_costs_no_epis
         evaluate("spread")
         held = [{tag for i in d.api.images("team/calc*") for tag in i["RepoTags"]} for d in daemons]
         assert all(held) and not held[0] & held[1] and len(held[0] | held[1]) == 8
-        faults.append(lambda: actors("EpisodeWorker")[0].suspend())
+        faults.append(lambda: titled("ray::EpisodeWorker")[0].suspend())
         evaluate("silent worker")
         faults.append(lambda: kill_tree(nodes[0]))
         evaluate("dead node")

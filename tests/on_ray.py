@@ -10,7 +10,16 @@ import ray
 import torch
 from exact import exact_gradient, random_batch
 from judge_server import JudgeServer, revised, ruling
-from support import PRACTICE, actors, make_config, read_json, read_lines, tiny_model, write_rows
+from support import (
+    PRACTICE,
+    make_config,
+    read_json,
+    read_lines,
+    tiny_model,
+    titled,
+    wait_until,
+    write_rows,
+)
 from test_acon import Models, code_task
 from transformers import AutoModelForCausalLM
 
@@ -161,7 +170,7 @@ def test_in_bf16_small_steps_add_up_and_rotary_frequencies_stay_exact(tmp_path):
 def test_annotation_outlives_a_worker_and_sft_trains_on_it(tmp_path, serve):
     def decide(entries):
         if len(judge.requests) == 25:
-            actors("EpisodeWorker")[0].kill()
+            titled("ray::EpisodeWorker")[0].kill()
         if entries[-1]["point"] == "summary":
             return revised(**dict.fromkeys(SUMMARY_PARTS, "."))
         return ruling(
@@ -231,3 +240,12 @@ def test_forks_run_on_ray_as_in_one_process(tmp_path):
     assert main([*words, *ON_RAY, f"out={tmp_path}/ray"]) == 0
     local, on_ray = (read_json(tmp_path / name / "timing.json") for name in ("local", "ray"))
     assert on_ray == local and any(trunk["points"] for trunk in local["trunks"])
+
+
+@pytest.mark.slow
+def test_a_model_is_served_by_vllm_in_a_ray_actor(tmp_path):
+    words = ["run", "evaluate", *PRACTICE, *ON_RAY, "policy.backend=vllm", "tasks.limit=24"]
+    assert main([*words, f"out={tmp_path}"]) == 0
+    arm = read_json(tmp_path / "summary.json")["arms"]["default"]
+    assert (arm["episodes"], arm["errors"]) == (24, 0) and arm["solved"] > 0
+    wait_until(lambda: not titled("VLLM::"))

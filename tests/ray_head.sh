@@ -3,7 +3,6 @@
 set -euo pipefail
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
-export DOCKER_HOST=unix:///nonexistent # These two nodes have no Docker.
 export RAY_enable_worker_prestart=false RAY_prestart_worker_first_driver=false
 # Ray takes loopback addresses other than 127.0.0.1 as given. Its own search for an outside address
 # finds no route in the namespace.

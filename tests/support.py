@@ -113,11 +113,11 @@ def running(*words):
     return found
 
 
-def actors(kind):
-    """The processes of one kind of Ray actor. Only for use in the tests' own PID namespace."""
+def titled(title):
+    """The processes whose title starts so. Only for use in the tests' own PID namespace."""
     assert os.environ.get("AUTOCOMPACT_ISOLATED")
     found = psutil.process_iter(["cmdline"])
-    return [p for p in found if "".join(p.info["cmdline"] or ()).startswith(f"ray::{kind}")]
+    return [p for p in found if "".join(p.info["cmdline"] or ()).startswith(title)]
 
 
 def wait_until(condition, seconds=30):
@@ -254,7 +254,7 @@ def write_rows(path, *rows):
     return path
 
 
-def tiny_model(moe=False, vocabulary=32, seed=0):
+def tiny_model(moe=False, vocabulary=32, seed=0, head_size=8):
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
@@ -263,5 +263,14 @@ def tiny_model(moe=False, vocabulary=32, seed=0):
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": vocabulary}
     shape |= {"initializer_range": 0.2, "attention_dropout": 0.3}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    config = Qwen3MoeConfig(**shape, **experts, head_dim=8) if moe else LlamaConfig(**shape)
+    config = Qwen3MoeConfig(**shape, **experts, head_dim=head_size) if moe else LlamaConfig(**shape)
     return AutoModelForCausalLM.from_config(config)
+
+
+def logprobs_of(model, prompt, reply, temperature):
+    """The reply's log-probabilities, from one plain forward pass of a transformers model."""
+    import torch
+
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]

@@ -1,11 +1,12 @@
-"""A scripted judge that teaches one fix to pallets__flask-5014, with a compaction before it."""
+"""A scripted judge that teaches one fix to getmoto__moto-6920, with a compaction before it."""
 
 from autocompact.agent.review import Verdict
 from autocompact.episode import ToolCall
 
-SUMMARY = "# Auto Context Summary\nNext, reject empty names in blueprints.py."
+SUMMARY = "# Auto Context Summary\nNext, give LayerVersion a default size and hash."
 FIX = (
-    """sed -i '/if "." in name/i\\        if not name: raise ValueError' src/flask/blueprints.py"""
+    """sed -i '/^class LayerVersion(/a\\    code_size, code_sha_256 = 0, ""' """
+    "moto/awslambda/models.py"
 )
 
 

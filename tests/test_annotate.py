@@ -1,24 +1,17 @@
 """Whole annotation jobs: on real tasks, with a server of their own, and under kills."""
 
 import json
-import os
 import random
 import secrets
 import subprocess
-import sys
 import time
 from collections import Counter
-from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from judge_server import REASON, JudgeServer, corrected, entries_of, messages_of, revised, ruling
 from support import (
     AUTOCOMPACT,
-    PRACTICE,
-    ROOT,
-    RULE_JUDGE,
     Script,
     bash,
     chat_response,
@@ -190,41 +183,3 @@ def test_a_job_killed_at_20_moments_repeats_only_what_was_in_flight(tmp_path, se
     paid = Counter(line["entry"] for line in read_lines(run / "judge.jsonl"))
     assert paid["answered"] == len(stored)
     print(f"{len(stored)} verdicts, {len(judged) - len(stored)} repeated")
-
-
-@pytest.fixture
-def vllm(tmp_path, monkeypatch):
-    """Puts the stand-in for `vllm serve` on PATH, and gives the servers that it has started."""
-    program = tmp_path / "bin/vllm"
-    program.parent.mkdir()
-    program.write_text(f'#!/bin/sh\nexec {sys.executable} {ROOT}/tests/vllm_server.py "$@"\n')
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-secret")
-    return lambda: [read_lines(log)[0] for log in (tmp_path / "run/logs").glob("vllm.*")]
-
-
-def alive(server):
-    status = Path(f"/proc/{server['pid']}/cmdline")
-    with suppress(OSError):
-        return bool(status.read_bytes())
-    return False
-
-
-def test_the_job_serves_the_model_and_the_server_ends_with_it(tmp_path, vllm):
-    words = ["run", "annotate_swerebench", *PRACTICE, *RULE_JUDGE, f"out={tmp_path}/run"]
-    words += ["tasks.limit=12", "concurrency=2"]
-    with subprocess.Popen([AUTOCOMPACT, *words]) as job:
-        wait_until(lambda: whole_lines(tmp_path / "run"), 120)
-        assert alive(*vllm())
-        job.kill()
-    wait_until(lambda: not alive(*vllm()))
-    assert main(words) == main(words) == 0
-    assert [(alive(server), server["secret"]) for server in vllm()] == [(False, None)] * 2
-    assert read_json(tmp_path / "run/data/card.json")["kinds"]["summary"] > 0
-
-
-def test_a_server_that_cannot_start_is_quoted(tmp_path, vllm, capsys):
-    words = ["run", "annotate_swerebench", *PRACTICE, *RULE_JUDGE, f"out={tmp_path}/run"]
-    assert main([*words, "tasks.limit=1", "policy.server_args=[--nonsense]"]) == 2
-    assert "unrecognized arguments: --nonsense" in capsys.readouterr().err.splitlines()[-1]

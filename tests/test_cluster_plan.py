@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
+from inspect import signature
 from pathlib import Path
 
 import kubernetes_validate
@@ -68,6 +70,28 @@ def test_each_hardware_preset_fits_both_published_recipes(preset, tmp_path, caps
 def test_a_plan_that_cannot_fit_is_refused(words, cause, capsys):
     assert main(["run", "grpo_swegym", "--dry-run", *words.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_gpu_settings_pass_verl_s_config_classes(practice, tmp_path):
+    from verl.checkpoint_engine import CheckpointEngineRegistry
+    from verl.utils.config import omega_conf_to_dataclass
+
+    from autocompact.train.cluster.sampler import verl_config
+
+    practice.tokenizer.save_pretrained(tmp_path)
+    shutil.copy(shared("qwen3-coder/config.json"), tmp_path)
+    [job] = load_recipe(ROOT / "recipes/grpo_swegym.yaml", [f"policy.model={tmp_path}"])
+    ours = verl_config(job.config).actor_rollout_ref
+    assert omega_conf_to_dataclass(ours.model).hf_config.num_experts == 128
+    rollout = omega_conf_to_dataclass(ours.rollout)
+    assert (rollout.dtype, rollout.max_model_len) == ("bfloat16", 32768)
+    assert not rollout.enforce_eager and not rollout.engine_kwargs["vllm"]
+    assert (rollout.tensor_model_parallel_size, rollout.n_gpus_per_node) == (2, 8)
+    transport = omega_conf_to_dataclass(ours.rollout.checkpoint_engine)
+    nccl = signature(CheckpointEngineRegistry.get(transport.backend))
+    given = nccl.bind(is_master=True, bucket_size=1, **transport.engine_kwargs["nccl"])
+    given.apply_defaults()
+    assert (given.arguments["rebuild_group"], given.arguments["group_name"]) == (True, "default")
 
 
 def test_the_doctor_passes_a_sound_machine_and_names_each_fault(tmp_path, capsys, monkeypatch):
@@ -150,4 +174,4 @@ def test_the_gpu_extra_resolves_to_the_pinned_set(tmp_path):
     shutil.copy(pinned, tmp_path / "again.txt")
     subprocess.run([ROOT / "launch/lock.sh", tmp_path / "again.txt"], check=True)
     assert (tmp_path / "again.txt").read_text() == pinned.read_text()
-    assert "vllm==0.24.0" in pinned.read_text().split()
+    assert f"vllm=={version('vllm')}" in pinned.read_text().split()

@@ -1,4 +1,4 @@
-"""Evaluations through HTTP. The servers here follow vLLM 0.24's source and OpenAI's reference."""
+"""Evaluations through HTTP. The replies are scripted, in the forms of vLLM and of OpenAI."""
 
 import pytest
 from support import (

@@ -25,7 +25,7 @@ READ, LIST = bash("cat calc.py"), bash("seq 300")
 
 
 def shared_ids(one, other):
-    return len([*takewhile(bool, map(operator.eq, one, other))])
+    return len([*takewhile(bool, map(operator.eq, one, other, strict=False))])
 
 
 def summary_of(*episodes):

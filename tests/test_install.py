@@ -1,6 +1,7 @@
 """Installed outside the checkout, as users install it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 from support import FIX, ROOT, SUBMIT, chat_response, read_json, task_row, write_rows
 
+UV = ROOT / "launch/uv.sh"
 SHORT_QUICKSTART = [
     "tasks.limit=4",
     "stages.collect.tasks.limit=8",
@@ -16,8 +18,8 @@ SHORT_QUICKSTART = [
 
 
 def run(*command, cwd):
-    variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    variables["UV_NATIVE_TLS"] = "1"
+    unwanted = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV"
+    variables = {key: value for key, value in os.environ.items() if key not in unwanted}
     return subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
 
 
@@ -38,19 +40,30 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_installed_copy_works_without_and_with_the_train_extra(clone, tmp_path, serve, source):
-    uv, home = (sys.executable, "-m", "uv"), tmp_path / "elsewhere"
-    home.mkdir()
-    address = f"git+file://{clone}"
-    if source == "wheel":
-        succeed(*uv, "build", "--out-dir", tmp_path / "dist", cwd=clone)
-        address = next((tmp_path / "dist").glob("*.whl")).as_uri()
-    succeed(sys.executable, "-m", "venv", "venv", cwd=home)
-    install = (*uv, "pip", "install", "--python", "venv/bin/python")
-    succeed(*install, f"autocompact @ {address}", cwd=home)
-    autocompact = home / "venv/bin/autocompact"
+def address_of(clone, source):
+    if source == "git":
+        return f"git+file://{clone}"
+    succeed(UV, "build", "--python", sys.executable, "--out-dir", "dist", cwd=clone)
+    return next((clone / "dist").glob("*.whl")).as_uri()
 
+
+@pytest.fixture
+def home(tmp_path):
+    """A folder outside any checkout. Its environments take gigabytes, so they do not stay."""
+    (folder := tmp_path / "elsewhere").mkdir()
+    yield folder
+    shutil.rmtree(folder)
+
+
+def install(requirement, python, home):
+    succeed(UV, "venv", "--python", python, "venv", cwd=home)
+    succeed(UV, "pip", "install", "--python", "venv/bin/python", requirement, cwd=home)
+    assert succeed("venv/bin/python", "-V", cwd=home).startswith(f"Python {python}.")
+    return home / "venv/bin/autocompact"
+
+
+def test_the_base_install_works_on_the_newest_python(clone, home, serve):
+    autocompact = install(f"autocompact @ {address_of(clone, 'wheel')}", "3.15", home)
     assert run("venv/bin/python", "-c", "import torch", cwd=home).returncode
     assert "grade" in succeed(autocompact, "--help", cwd=home)
     write_rows(home / "tasks.jsonl", task_row())
@@ -63,10 +76,40 @@ def test_an_installed_copy_works_without_and_with_the_train_extra(clone, tmp_pat
         [line] = refused.stderr.splitlines()
         assert f'pip install ".[{extra}]"' in line
 
-    succeed("venv/bin/pip", "install", "--no-compile", "torch==2.13.0", cwd=home)
-    succeed(*install, f"autocompact[train] @ {address}", cwd=home)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.14", "3.15"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_quickstart_runs_from_an_installed_copy(clone, home, source, python):
+    autocompact = install(f"autocompact[train] @ {address_of(clone, source)}", python, home)
     shutil.rmtree(clone)
     succeed(autocompact, "run", "quickstart", *SHORT_QUICKSTART, cwd=home)
     arms = read_json(home / "runs/quickstart/summary.json")["arms"]
     assert [(arm["episodes"], arm["errors"]) for arm in arms.values()] == [(4, 0)] * 4
-    shutil.rmtree(home / "venv")
+
+
+def readme_install(extra, address, home, *options):
+    """Runs the README's command for a cluster's install, and gives what it printed."""
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    [command] = [block for block in blocks if "--overrides" in block]
+    command = command.strip().replace("[gpu]", f"[{extra}]")
+    succeed(UV, "venv", "--python", sys.executable, cwd=home)
+    script = f'uv() {{ {UV} "$@" {" ".join(options)} 2>&1; }}; SOURCE={address}\n{command}'
+    return succeed("bash", "-c", script, cwd=home)
+
+
+def test_the_readme_s_cluster_install_resolves_outside_the_checkout(clone, home):
+    planned = readme_install("gpu", address_of(clone, "wheel"), home, "--dry-run")
+    assert all(f" + {name}==" in planned for name in ("vllm", "verl", "ray", "cupy-cuda13x"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("extra", "source"), [("ray", "git"), ("gpu", "wheel")])
+def test_the_readme_s_cluster_install_works_outside_the_checkout(clone, home, extra, source):
+    readme_install(extra, address_of(clone, source), home)
+    code = "import autocompact.train.cluster.runtime; from vllm.platforms import current_platform"
+    command = "env", "AUTOCOMPACT_REHEARSAL=1", ".venv/bin/python", "-c"
+    printed = succeed(
+        ROOT / "tests/isolated.sh", *command, f"{code} as p; print(type(p))", cwd=home
+    )
+    assert "TorchPlatform" in printed

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from compression import zstd
 
 import pytest
 from images import CALC_IMAGE, CALC_ROW, run_step
@@ -85,9 +86,15 @@ def test_a_remote_daemon_over_tls(daemon, tmp_path):
     assert lines.get("calc", {}).get("outcome") == "resolved", done.stderr
 
 
-def test_an_archive_is_imported(daemon, tmp_path, capsys):
+@pytest.mark.parametrize("compressed", [False, True])
+def test_an_archive_is_imported(daemon, tmp_path, capsys, compressed):
     daemon.api.tag(CALC_IMAGE, "team/saved")
     daemon.save("team/saved:latest", tmp_path / "saved.tar")
+    if compressed:
+        (tmp_path / "saved.tar.zst").write_bytes(
+            zstd.compress((tmp_path / "saved.tar").read_bytes())
+        )
+        (tmp_path / "saved.tar").unlink()
     daemon.api.remove_image("team/saved")
     tasks = write_rows(tmp_path / "tasks.jsonl", CALC_ROW | {"image": "team/saved"})
     lines = lines_of(capsys, "prepare", tasks, f"images={{archives: {tmp_path}, reserve_gb: 0}}")

@@ -1,71 +1,46 @@
-"""Real Ray, verl and DeepSpeed, in a network namespace with nothing but loopback."""
+"""Real Ray, verl, vLLM and DeepSpeed, in a network namespace with nothing but loopback."""
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
-from support import ROOT, read_lines, sandboxes, shared, tiny_model
+from support import ROOT, read_json, read_lines
 
-from autocompact.config import TasksConfig
-from autocompact.tasks.load import load_tasks
-
-CPU_CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
-
-
-def on_a_ray_head(*command):
-    wrappers = [ROOT / "tests/isolated.sh", ROOT / "tests/ray_head.sh"]
-    done = subprocess.run(
-        [*wrappers, *command], cwd=ROOT, capture_output=True, text=True, timeout=5900
-    )
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
-    return done.stdout
+ISOLATED = [ROOT / "tests/isolated.sh"]
+# These two Ray nodes have no Docker.
+ON_RAY = [*ISOLATED, "env", "DOCKER_HOST=unix:///nonexistent", ROOT / "tests/ray_head.sh"]
 
 
-def submit(out, *overrides):
-    small = [CPU_CLUSTER, "cluster.tensor_parallel=1", "cluster.episode_workers=2", f"out={out}"]
-    on_a_ray_head("ray", "job", "submit", "recipes/grpo_swegym.yaml", *small, *overrides)
-    return read_lines(out / "metrics.jsonl")
-
-
-@pytest.mark.slow
-def test_a_mixture_of_experts_trains_asynchronously_on_real_tasks(tmp_path, practice):
-    tasks = TasksConfig(str(shared("tasks/local.jsonl")), ids=["pallets__flask-5014"])
-    sandboxes().prepare(*load_tasks(tasks))  # The namespace has no package index.
-    tiny_model(moe=True, vocabulary=len(practice.tokenizer)).save_pretrained(tmp_path / "moe")
-    practice.tokenizer.save_pretrained(tmp_path / "moe")
-    updates = submit(
-        tmp_path / "run",
-        f"policy={{model: {tmp_path}/moe, temperature: 0.7}}",
-        f"tasks={{source: {tasks.source}, ids: {tasks.ids}}}",
-        "context.reply_tokens=40",
-        "limits.steps=2",
-        "grpo={steps: 3, batch_size: 1, group_size: 2, max_staleness: 1}",
-    )
-    assert [(update["errors"], update["staleness"] <= 1) for update in updates] == [(0, True)] * 3
-    assert updates[0]["gap"] < 1e-4
-
-
-def inner_tests(tmp_path, *arguments):
+def inner_tests(wrappers, tmp_path, *arguments):
     command = sys.executable, "-m", "pytest", "-qs", "--tb=short", f"--basetemp={tmp_path}/inner"
-    print(on_a_ray_head(*command, *arguments))
+    subprocess.run([*wrappers, *command, *arguments], cwd=ROOT, check=True)
 
 
-@pytest.mark.timeout(1800)
-def test_zero3_and_one_kill_of_each_kind(tmp_path):
-    inner_tests(tmp_path, "tests/on_ray.py", "tests/on_cluster.py")
+@pytest.mark.timeout(2400)
+def test_zero3_and_the_main_job(tmp_path):
+    inner_tests(ON_RAY, tmp_path, "tests/on_ray.py", "tests/on_cluster.py")
+
+
+@pytest.mark.parametrize("suite", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_server_that_a_job_starts(tmp_path, suite):
+    inner_tests(ISOLATED, tmp_path, "-m", suite, "tests/on_vllm.py")
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(6000)
+@pytest.mark.timeout(7500)
 @pytest.mark.parametrize(
     "name",
     [
-        "kill",
+        "24_kills",
+        "dead_engine",
+        "released",
         "replicas",
         "images",
         "doctor",
         "quickstart",
         "annotation",
+        "served",
         "offload",
         "budgets",
         "compile",
@@ -73,4 +48,16 @@ def test_zero3_and_one_kill_of_each_kind(tmp_path):
     ],
 )
 def test_on_a_cluster(tmp_path, name):
-    inner_tests(tmp_path, "-m", "slow", "-k", name, "tests/on_ray.py", "tests/on_cluster.py")
+    files = "tests/on_ray.py", "tests/on_cluster.py"
+    inner_tests(ON_RAY, tmp_path, "-m", "slow", "-k", name, *files)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_rehearsal_needs_no_arguments(tmp_path):
+    subprocess.run([ROOT / "launch/rehearse.sh"], cwd=tmp_path, check=True)
+    updates = read_lines(tmp_path / "runs/rehearsal/metrics.jsonl")
+    assert [(update["errors"], update["gap"] < 1e-4) for update in updates] == [(0, True)] * 6
+    assert any(update["mixed_groups"] and update["grad_norm"] > 0 for update in updates)
+    manifest = read_json(tmp_path / "runs/rehearsal/manifest.json")
+    assert manifest["versions"]["vllm"] == version("vllm")

@@ -77,7 +77,6 @@ def test_the_training_recipes_hold_the_published_settings():
         ("annotate_swerebench judge.prices.input=0 judge.prices.output=0", "judge.prices"),
         ("annotate_swerebench judge.protocol=README.md", "must name a version"),
         ("annotate_swerebench judge.api=completions", "use chat, responses, terminal"),
-        ("annotate_swerebench", "`vllm` is not on PATH"),
         ("sft_cold_start sft.data=absent", "absent is neither"),
         ("grpo_swegym out=relative", "absolute path"),
         ("grpo_swegym policy.backend=chat", "token ids"),
@@ -119,3 +118,9 @@ def test_a_folder_in_use_or_with_other_content_is_left_alone(tmp_path, capsys):
     (tmp_path / "report.html").write_text("mine")
     assert main(words) == 2
     assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_a_job_that_starts_vllm_says_when_it_is_missing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    assert main(["run", "annotate_swerebench", f"out={tmp_path}/run"]) == 2
+    assert "`vllm` is not on PATH" in capsys.readouterr().err

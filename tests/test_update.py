@@ -213,7 +213,6 @@ def test_a_restored_learner_continues_exactly(tmp_path):
 
 @pytest.mark.parametrize("lora", [None, 2])
 def test_a_mixture_of_experts_is_saved_under_the_names_that_vllm_reads(tmp_path, lora):
-    """The names are those of `Qwen3MoeModel.load_weights` in vLLM 0.24."""
     tiny_model(moe=True).save_pretrained(tmp_path / "base")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     learner = LocalLearner(model, LearnerConfig(lora_rank=lora))

@@ -32,7 +32,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
         return bool(self.content or self.calls)
 
 
-Reviewer = Callable[[Question], Awaitable[Verdict]]
+type Reviewer = Callable[[Question], Awaitable[Verdict]]
 
 
 def question(episode: Episode, exchange: Exchange, continuation_turns: int) -> Question:

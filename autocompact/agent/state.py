@@ -14,7 +14,7 @@ from autocompact.journal import Journal
 from autocompact.policies.base import Ruler
 from autocompact.policies.helper import Helper
 
-Ask = Callable[[Purpose, list[Message]], Awaitable[None]]  # Makes a call, and stores it.
+type Ask = Callable[[Purpose, list[Message]], Awaitable[None]]  # Makes a call, and stores it.
 
 
 class StepState:

@@ -1,10 +1,10 @@
 """The agent's tools: their schemas, their checks, and what `bash` and `edit` do."""
 
-import shlex
 from collections.abc import Sequence
 
 from autocompact.episode import ToolCall, ToolSchema
 from autocompact.formats.calls import JSON_TYPES
+from autocompact.quoting import shell
 from autocompact.sandbox.base import Sandbox
 
 EDITED = "Edited."
@@ -80,13 +80,13 @@ async def bash(sandbox: Sandbox, timeout: float, command: str) -> str:
 
 
 async def edit(sandbox: Sandbox, timeout: float, path: str, old: str, new: str) -> str:
-    file, before, after = shlex.quote(path), old.encode(), new.encode()
+    before, after = old.encode(), new.encode()
     if not old:
-        create = f'set -C; mkdir -p -- "$(dirname -- {file})" && cat >{file}'
+        create = shell(t'set -C; mkdir -p -- "$(dirname -- {path})" && cat >{path}')
         result = await sandbox.run(create, timeout, _OUTPUT_BYTES, after)
         refusal = f"Error: an empty `old` creates a file: {result.text}"
         return refusal if result.exit_code else "Created."
-    read = await sandbox.run(f"cat <{file}", timeout, _FILE_BYTES)
+    read = await sandbox.run(shell(t"cat <{path}"), timeout, _FILE_BYTES)
     if read.cut:
         return f"Error: {path} is too large to edit. Use bash."
     if read.exit_code:
@@ -97,5 +97,5 @@ async def edit(sandbox: Sandbox, timeout: float, path: str, old: str, new: str) 
     if first != last:
         return f"Error: `old` occurs more than once in {path}. Include more of its surroundings."
     content = read.output.replace(before, after)
-    written = await sandbox.run(f"cat >{file}", timeout, _OUTPUT_BYTES, content)
+    written = await sandbox.run(shell(t"cat >{path}"), timeout, _OUTPUT_BYTES, content)
     return f"Error: {written.text}" if written.exit_code else EDITED

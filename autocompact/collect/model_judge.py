@@ -23,7 +23,7 @@ from autocompact.policies.endpoint import Endpoint, Unanswered
 from autocompact.prompts import load_protocol
 
 log = logging.getLogger(__name__)
-_Result = Verdict | tuple[Answer | None, str]  # Or else what came, and its fault.
+type _Result = Verdict | tuple[Answer | None, str]  # Or else what came, and its fault.
 
 _AGAIN = "That was no valid verdict: {}. Rule again on the agent's last proposal."
 

@@ -11,7 +11,7 @@ from autocompact.config import ContextConfig
 from autocompact.episode import Message, ReviewPoint, ToolCall, ToolSchema
 
 Decision = Literal["keep", "compact", "revise_summary", "correct_action", "off_track"]
-ChatMessage = dict[str, str]
+type ChatMessage = dict[str, str]
 
 # What a server's tokenizer might take for a control token, such as <|im_end|> or </s>.
 _TAG_START = re.compile(r"<(?=[^\s<>]{1,40}>)")

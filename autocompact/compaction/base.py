@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 from autocompact.config import ContextConfig
 from autocompact.episode import Message, ProbeVerdict, Trigger
 
-Turn = list[Message]  # A reply, and all that follows it.
+type Turn = list[Message]  # A reply, and all that follows it.
 
 
 class State(Protocol):

@@ -13,7 +13,7 @@ from autocompact.episode import Message, ProbeVerdict
 from autocompact.files import find, read_settings
 from autocompact.formats.calls import without_thinking
 
-Condition = Annotated[str, Meta(pattern=r"^[a-z][a-z_]*$")]
+type Condition = Annotated[str, Meta(pattern=r"^[a-z][a-z_]*$")]
 _SHORTEST_QUOTE = 6
 _QUOTES = "\"`'\u201c\u201d"
 _PROBE = """\

@@ -4,18 +4,17 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from autocompact.errors import UserError
 from autocompact.files import find_model
 
-Result = TypeVar("Result")
-Loader = Callable[[str], Any]
+type Loader = Callable[[str], Any]
 
 _THREAD = ThreadPoolExecutor(1)  # Their tokenizers are not thread-safe.
 
 
-async def with_model(load: Loader, name: str, work: Callable[[Any], Result]) -> Result:
+async def with_model[Result](load: Loader, name: str, work: Callable[[Any], Result]) -> Result:
     return await asyncio.wrap_future(_THREAD.submit(lambda: work(loaded(load, name))))
 
 

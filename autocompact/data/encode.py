@@ -17,7 +17,7 @@ from autocompact.formats.encoder import ContextEncoder
 class Encoded:
     id: str
     task: str
-    ids: "array[int]"  # A list would take nine times the memory.
+    ids: array[int]  # A list would take nine times the memory.
     mask: bytes
     recorded: bool  # These are the ids of the rollout, and were not tokenized here.
 

@@ -14,7 +14,7 @@ from autocompact.formats.calls import MalformedCall, json_arguments
 from autocompact.hashing import digest
 
 IN_RUN = "data/train.jsonl"
-Bit = Annotated[int, Meta(ge=0, le=1)]
+type Bit = Annotated[int, Meta(ge=0, le=1)]
 
 
 class Function(Struct):

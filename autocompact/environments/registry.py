@@ -18,6 +18,7 @@ from autocompact.errors import InfrastructureError, Unavailable, UserError
 log = logging.getLogger(__name__)
 
 _TRIES = 4
+_ARCHIVES = "*.tar", "*.tar.gz", "*.tar.zst"
 _LIMITED = re.compile(r"too ?many ?requests|rate limit", re.IGNORECASE)
 _REFUSED = re.compile(
     r"not found|manifest unknown|name unknown|denied|unauthorized|authentication required"
@@ -52,7 +53,7 @@ def _archives(place: str) -> dict[str, Path]:
     given, found = Path(place).expanduser(), dict[str, Path]()
     if not given.exists():
         raise UserError(f"images.archives: there is no {given}")
-    files = sorted(given.glob("*.[tT][aA][rR]")) + sorted(given.glob("*.tar.gz"))
+    files = [path for name in _ARCHIVES for path in sorted(given.glob(name, case_sensitive=False))]
     for path in files if given.is_dir() else [given]:
         try:
             with tarfile.open(path) as archive:

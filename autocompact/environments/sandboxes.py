@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
@@ -18,6 +17,7 @@ from autocompact.environments.snapshots import Snapshots
 from autocompact.environments.workspace import RECORD_BASE, Workspace
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.hashing import digest
+from autocompact.quoting import shell
 from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import REPOSITORY, Environment, Opener
 from autocompact.sandbox.bubblewrap import open_bubblewrap
@@ -161,7 +161,7 @@ def _key(repository: Repository) -> str:
 
 
 def _link(corpus: str | None) -> str:
-    return f"ln -s {shlex.quote(corpus)} {CORPUS} || exit\n" if corpus else ""
+    return shell(t"ln -s {corpus} {CORPUS} || exit\n") if corpus else ""
 
 
 def _make(store: Store, repository: Repository) -> Environment:

@@ -1,12 +1,12 @@
 """Sealing makes an image or a folder fit for agents. It is done once, and stored."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from autocompact.environments.workspace import RECORD_BASE
 from autocompact.errors import InfrastructureError, Unavailable
 from autocompact.hashing import digest
+from autocompact.quoting import shell
 from autocompact.sandbox.base import Sandbox
 
 WITNESS_FOLDER = "/.witness"
@@ -21,8 +21,8 @@ SEAL_VERSION = digest(_SCRIPT, WITNESS_HOOK)
 
 
 async def seal(sandbox: Sandbox, exports: Sequence[str] = (), add_hook: bool = True) -> None:
-    settings = {"exports": "\n".join(exports), "witness_hook": WITNESS_HOOK if add_hook else ""}
-    opening = "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items())
+    lines, hook = "\n".join(exports), WITNESS_HOOK if add_hook else ""
+    opening = shell(t"exports={lines}\nwitness_hook={hook}\n")
     result = await sandbox.run(opening + _SCRIPT, _SECONDS, 2000)
     if result.exit_code > 128 or "No space left" in result.text:
         raise InfrastructureError(f"sealing was cut short: {result.text}")

@@ -8,7 +8,7 @@ from autocompact.config import PricesConfig
 from autocompact.evaluate.figures import Figures
 from autocompact.evaluate.harness import Rescored
 
-Measure = Callable[[Figures], float | None]
+type Measure = Callable[[Figures], float | None]
 
 
 @dataclass(frozen=True)

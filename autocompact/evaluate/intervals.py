@@ -10,7 +10,7 @@ import numpy as np
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 10_000
 _DRAWS_AT_ONCE = 2_000_000
-Interval = tuple[float, float]
+type Interval = tuple[float, float]
 
 
 def rate_interval(shares: Sequence[float], episodes: int) -> Interval:

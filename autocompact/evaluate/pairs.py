@@ -9,7 +9,7 @@ from autocompact.evaluate.arm import Arm
 from autocompact.evaluate.intervals import estimates
 from autocompact.evaluate.summary import READINGS
 
-ByTask = Mapping[str, float]
+type ByTask = Mapping[str, float]
 
 
 def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,7 @@ from autocompact.evaluate.intervals import estimates, percentiles, resampled_mea
 TIMING = "timing.json"
 _LENGTH_BINS = 6
 _HALVES = (slice(0, None, 2), slice(1, None, 2))
-ByTask = Mapping[str, float]
+type ByTask = Mapping[str, float]
 
 
 class Branches(Struct):

@@ -8,7 +8,7 @@ import msgspec
 
 from autocompact.episode import ToolCall, ToolSchema
 
-Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
+type Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
 
 JSON_TYPES: dict[str, Any] = {
     "string": str,
@@ -79,7 +79,7 @@ def _typed(key: str, value: str, kind: str) -> Any:
         # The template writes booleans as Python does.
         spelled = value.lower() if kind == "boolean" else value
         return msgspec.json.decode(spelled, type=JSON_TYPES[kind])
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         raise MalformedCall(f"`{key}` must be of type {kind}, not {value[:80]!r}.") from None
 
 

@@ -74,7 +74,7 @@ class ChatFormat:
 
     def shared(self, ids: Sequence[int]) -> list[int]:
         """With one object for each id, contexts take a quarter of the memory and copy faster."""
-        return [*map(self._numbers.setdefault, ids, ids)]
+        return [*map(self._numbers.setdefault, ids, ids, strict=True)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))

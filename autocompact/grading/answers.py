@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.environments.workspace import SECONDS
 from autocompact.episode import Grade
 from autocompact.errors import InfrastructureError, UserError
+from autocompact.quoting import shell
 from autocompact.sandbox.base import Sandbox
 from autocompact.tasks.questions import ANSWER_FILE
 from autocompact.tasks.task import Answers, InlineFiles, Task
@@ -65,7 +65,7 @@ async def _as_mathematics(
     sandbox: Sandbox, libraries: str, pairs: list[tuple[list[str], str]]
 ) -> list[bool]:
     """An answer that exhausts the time or the memory is wrong, and so are those after it."""
-    command = shlex.join(["python", "-I", "-c", _MATHS, libraries])  # No module of the patch's.
+    command = shell(t"python -I -c {_MATHS} {libraries}")  # No module of the patch's.
     seconds = 60 + 10 * len(pairs)
     result = await sandbox.run(command, seconds, _OUTPUT_BYTES, json.dumps(pairs).encode())
     if "ready\n" not in result.text:

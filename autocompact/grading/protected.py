@@ -3,13 +3,13 @@
 import configparser
 import posixpath
 import re
-import shlex
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from autocompact.environments.workspace import BASE, PATCH_BYTES, SECONDS, Workspace
+from autocompact.quoting import shell
 from autocompact.tasks.patches import Change, folder_of_tests, is_named_as_test, paths_of, without
 from autocompact.tasks.task import SourceRelease, Task
 
@@ -92,11 +92,11 @@ async def _changes_test_settings(path: str, workspace: Workspace) -> bool:
         return False
     settings = []
     for version in (BASE, ""):
-        script = f"git cat-file blob {version}:{shlex.quote(path)} 2>/dev/null"
+        script = f"git cat-file blob {version}" + shell(t":{path} 2>/dev/null")
         text = (await workspace.git(script, limit=PATCH_BYTES)).text
         try:
             settings.append(dict(_test_settings(_parsed(path, text), "")))
-        except (ValueError, configparser.Error, RecursionError):
+        except ValueError, configparser.Error, RecursionError:
             return True
     return settings[0] != settings[1]
 
@@ -158,5 +158,5 @@ async def _installed(names: list[str], workspace: Workspace) -> set[str]:
     if not (names := [name for name in names if name.isidentifier()]):
         return set()
     words = "".join(f"{name}\0" for name in names).encode()
-    command = f"xargs -0 python -c {shlex.quote(_FIND_MODULES)} 2>/dev/null"
+    command = shell(t"xargs -0 python -c {_FIND_MODULES} 2>/dev/null")
     return set((await workspace.sandbox.run(command, SECONDS, PATCH_BYTES, words)).text.split())

@@ -63,7 +63,7 @@ def holds(test: str, statuses: Mapping[str, str], allowed: set[str] = _PASSING) 
 def parse(task: Task, text: str) -> dict[str, str]:
     try:
         return dict(PARSERS[task.log_parser](text, spec_for(task.id, task.log_parser)))
-    except (IndexError, ValueError):
+    except IndexError, ValueError:
         return {}  # The patch can print lines that trip a parser. That must not stop a run.
 
 
@@ -73,7 +73,7 @@ def _logged(task: Task, log: str) -> dict[str, str]:
         file.flush()
         try:
             return dict(grading.get_logs_eval(spec_for(task.id, task.log_parser), file.name)[0])
-        except (IndexError, ValueError):
+        except IndexError, ValueError:
             return {}
 
 

@@ -41,7 +41,7 @@ def check_installed(jobs: Sequence[Job]) -> None:
         if _serves(config) and config.runtime == "local" and not shutil.which("vllm"):
             raise UserError(
                 "with no policy.url the job starts vLLM, and `vllm` is not on PATH: give "
-                'policy.url, or install the `gpu` extra (in a clone: pip install ".[gpu]")'
+                f"policy.url, or {_how_to_install('gpu')}"
             )
 
 
@@ -50,10 +50,13 @@ def require(needs: dict[str, str]) -> None:
         extras = {needs[module] for module in missing}
         nested = [name for name in _NESTED_EXTRAS if name in extras]
         extra = ",".join(sorted(extras - {*nested[:-1]}))
-        raise UserError(
-            f"this job needs {missing[0]}: install autocompact with its `{extra}` extra "
-            f'(in a clone: pip install ".[{extra}]")'
-        )
+        raise UserError(f"this job needs {missing[0]}: {_how_to_install(extra)}")
+
+
+def _how_to_install(extra: str) -> str:
+    # pip refuses verl, which declares older Pythons only.
+    pip = "uv pip" if {"ray", "gpu"} & {*extra.split(",")} else "pip"
+    return f'install autocompact with its `{extra}` extra (in a clone: {pip} install ".[{extra}]")'
 
 
 def _needs(config: Config) -> dict[str, str]:
@@ -69,8 +72,10 @@ def _needs(config: Config) -> dict[str, str]:
         needs["wandb"] = "train"
     if on_ray:
         needs |= dict.fromkeys(["ray", "verl", "deepspeed"] if trains else ["ray"], "ray")
-    if on_ray and config.cluster.device == "cuda" and (config.job == "grpo" or _serves(config)):
-        needs["vllm"] = "gpu"
+    if on_ray and (config.job == "grpo" or _serves(config)):
+        needs["vllm"] = "ray"
+    if on_ray and config.job == "grpo" and config.cluster.device == "cuda":
+        needs["cupy"] = "gpu"
     return needs | find_strategy(config.context.strategy).needs
 
 

@@ -32,7 +32,7 @@ from autocompact.runner.runner import Attempt, Runner, for_each
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
-Run = Callable[[Attempt], Awaitable[Episode]]
+type Run = Callable[[Attempt], Awaitable[Episode]]
 
 _ERRORS_IN_A_ROW = 32
 

@@ -31,7 +31,7 @@ from autocompact.runner.identity import identity
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
-Episodes = dict[str, list[Episode]]  # The graded ones, by task.
+type Episodes = dict[str, list[Episode]]  # The graded ones, by task.
 
 
 def run_optimize(config: Config, tasks: Sequence[Task]) -> None:

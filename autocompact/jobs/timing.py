@@ -29,7 +29,7 @@ from autocompact.runner.runner import Attempt, Origin
 from autocompact.tasks.task import Task
 
 _TRUNK, _WAYS = "trunk", ("compact", "go_on")
-Ways = list[list[Attempt]]  # A point's continuations, for each of `_WAYS`.
+type Ways = list[list[Attempt]]  # A point's continuations, for each of `_WAYS`.
 
 
 def measure_timing(config: Config, tasks: Sequence[Task]) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from autocompact.config import Config
+from autocompact.episode import Episode
 from autocompact.errors import UserError
 from autocompact.jobs.training import start_runtime
-from autocompact.runner.runner import Attempt
+from autocompact.runner.runner import Attempt, for_each
 from autocompact.tasks.task import Task
 from autocompact.train.batch import Batch
 from autocompact.train.runtime import Runtime
@@ -30,7 +31,12 @@ async def _gap(config: Config, task: Task, runtime: Runtime) -> float:
     try:
         await runtime.publish(0)
         attempts = [Attempt("trial", task.id, task, n, n) for n in range(_EPISODES)]
-        episodes = await asyncio.gather(*map(runtime.run, attempts))
+        episodes: list[Episode] = []
+
+        async def run(attempt: Attempt) -> None:
+            episodes.append(await runtime.run(attempt))
+
+        await for_each(attempts, run, _EPISODES)
         if failed := [episode for episode in episodes if not episode.grade]:
             raise UserError(f"an episode failed: {failed[0].failures[-1]}")
         rows = [row for episode in episodes for row in unweighted_rows(episode, 0)]

@@ -19,7 +19,7 @@ from autocompact.policies.helper import Helper
 from autocompact.policies.load import load_helper, load_policy
 from autocompact.runner.runner import for_each, retried
 
-Question = Callable[[Helper], str]
+type Question = Callable[[Helper], str]
 
 
 class Instructions(Struct, forbid_unknown_fields=True):

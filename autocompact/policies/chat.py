@@ -46,7 +46,7 @@ class ChatPolicy:
         sampling = {"temperature": config.temperature, "top_p": config.top_p}
         self.sampling = {key: value for key, value in sampling.items() if value is not None}
 
-    def session(self, episode: Episode) -> "ChatSession":
+    def session(self, episode: Episode) -> ChatSession:
         return ChatSession(self, episode)
 
     async def close(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from contextlib import suppress
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any
 
 import httpx2
 import msgspec
@@ -17,7 +17,6 @@ from autocompact.errors import InfrastructureError, Stopped, UserError
 from autocompact.policies.base import WindowExceeded
 
 log = logging.getLogger(__name__)
-Shape = TypeVar("Shape")
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 _WILL_NOT_PASS = {400, 401, 402, 403, 404, 405, 422}
@@ -41,7 +40,7 @@ class _Counts(msgspec.Struct):
     prompt_tokens_details: CacheCounts | None = None
 
 
-class _Completion(msgspec.Struct, Generic[Shape]):
+class _Completion[Shape](msgspec.Struct):
     choices: Annotated[list[Shape], msgspec.Meta(min_length=1)]
     usage: _Counts | None = None
 
@@ -60,7 +59,7 @@ class Endpoint:
     def host(self) -> str:
         return str(self._client.base_url.host)
 
-    async def complete(
+    async def complete[Shape](
         self, path: str, body: dict[str, Any], choice: type[Shape]
     ) -> tuple[Shape, Usage | None, float]:
         """A completion's first choice, its token counts, and the last attempt's seconds."""
@@ -71,7 +70,7 @@ class Endpoint:
             usage = Usage(counts.prompt_tokens, counts.completion_tokens, cached)
         return response.choices[0], usage, seconds
 
-    async def post(
+    async def post[Shape](
         self, path: str, body: dict[str, Any], shape: type[Shape]
     ) -> tuple[Shape, float]:
         retrying = tenacity.AsyncRetrying(

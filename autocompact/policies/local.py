@@ -153,7 +153,7 @@ class _Rows:
             input_ids=ids.clamp(min=0),
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(1)[:, -width:] - 1).clamp(min=0),
-            past_key_values=self._cache,
+            cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
         ).logits

@@ -2,7 +2,7 @@
 
 import torch
 
-States = torch.Tensor  # Layers x (keys, values) x heads x tokens x depth.
+type States = torch.Tensor  # Layers x (keys, values) x heads x tokens x depth.
 
 
 class PrefixCache:

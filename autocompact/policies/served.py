@@ -1,5 +1,6 @@
 """A vLLM server that the job starts for itself, on loopback, and that ends with it."""
 
+import json
 import logging
 import os
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 import httpx2
 from msgspec.structs import replace
 
+from autocompact import rehearsal
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.files import find_model
@@ -22,22 +24,42 @@ log = logging.getLogger(__name__)
 
 _START_SECONDS = 7200  # It may have to download the weights.
 _ENDING_SECONDS = 60
+_MIDDLEWARE = Path(__file__).with_name("vllm_middleware")
 
 
 def server_command(config: Config, port: int) -> list[str]:
     policy = config.policy
-    options = {
+    options: dict[str, object] = {
         "host": "127.0.0.1",
         "port": port,
-        "served-model-name": policy.model,
+        "middleware": "autocompact_key.RequireKey",
+        "served_model_name": policy.model,
         "tokenizer": find_model(policy.tokenizer or policy.model),
-        "max-model-len": config.context.window,
-        "tensor-parallel-size": config.cluster.tensor_parallel,
-        "logprobs-mode": "processed_logprobs",
+        "max_model_len": config.context.window,
+        "tensor_parallel_size": config.cluster.tensor_parallel,
+        "logprobs_mode": "processed_logprobs",
+        "enable_prefix_caching": True,
+        "enable_prompt_tokens_details": True,
     }
-    flags = ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
-    listed = [f"--{name}={value}" for name, value in options.items()]
-    return ["vllm", "serve", find_model(policy.model), *listed, *flags, *policy.server_args]
+    if config.cluster.device == "cpu":
+        options |= rehearsal.ENGINE_OPTIONS
+    flags = [_flag(name, value) for name, value in options.items()]
+    return ["vllm", "serve", find_model(policy.model), *flags, *policy.server_args]
+
+
+def _flag(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    if value is True:
+        return flag
+    return f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+def _variables(config: Config, key: str) -> dict[str, str]:
+    """Return the server's environment, which has its own key and not the judge's."""
+    variables = {name: os.environ[name] for name in os.environ.keys() - {config.judge.api_key_env}}
+    imports = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(_MIDDLEWARE)]))
+    variables |= {"VLLM_API_KEY": key, "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": imports}
+    return variables | (rehearsal.VARIABLES if config.cluster.device == "cpu" else {})
 
 
 class ServedSampler(VllmSampler):
@@ -49,18 +71,16 @@ class ServedSampler(VllmSampler):
         self._log = Path(config.out, "logs", f"vllm.{socket.gethostname()}.{port}.log")
         self._log.parent.mkdir(exist_ok=True)
         log.info("starting vLLM; its log is %s", self._log)
-        variables = os.environ | {"VLLM_API_KEY": key, "VLLM_NO_USAGE_STATS": "1"}
-        variables.pop(config.judge.api_key_env, None)
         with self._log.open("ab") as output:
             self._server = subprocess.Popen(
                 ["setpriv", "--pdeathsig", "TERM", *server_command(config, port)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=variables,
+                env=_variables(config, key),
             )
         try:
-            self._wait_until_healthy(port)
+            self._wait_until_healthy(port, key)
         except BaseException:
             self._stop()
             raise
@@ -73,12 +93,13 @@ class ServedSampler(VllmSampler):
         await super().close()
         self._stop()
 
-    def _wait_until_healthy(self, port: int) -> None:
+    def _wait_until_healthy(self, port: int, key: str) -> None:
+        url, headers = f"http://127.0.0.1:{port}/health", {"Authorization": f"Bearer {key}"}
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             self._check_alive()
             with suppress(httpx2.TransportError):
-                if httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                if httpx2.get(url, headers=headers, trust_env=False).is_success:
                     return
             time.sleep(0.2)
         raise UserError(f"vLLM did not start in {_START_SECONDS} s: see {self._log}")

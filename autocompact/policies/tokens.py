@@ -71,7 +71,7 @@ class TokenPolicy:
     def vocabulary(self) -> str:
         return self.chat.vocabulary
 
-    def session(self, episode: Episode) -> "TokenSession":
+    def session(self, episode: Episode) -> TokenSession:
         return TokenSession(self, episode)
 
     async def close(self) -> None:

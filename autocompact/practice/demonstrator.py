@@ -15,7 +15,7 @@ GIVES_UP = 0.18  # At each step.
 MISREMEMBERS = 0.2  # The value, when it edits.
 COMPACTS = 0.15  # After each file. That is about the published cold start's 44% of episodes.
 UNKNOWN = "0"  # What a summary holds if it comes before the value.
-Steps = list[tuple[ToolCall, str]]
+type Steps = list[tuple[ToolCall, str]]
 
 
 def demonstrate(task: Task, rng: random.Random, fallibility: float) -> list[Message]:

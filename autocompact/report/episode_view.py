@@ -9,7 +9,7 @@ from autocompact.data.select import Kept, sift
 from autocompact.episode import Compaction, Episode, Exchange, Message, Rewrite, split_turns
 from autocompact.evaluate.behaviour import moments
 
-View = dict[str, Any]
+type View = dict[str, Any]
 
 
 def episode_view(episode: Episode, config: Config) -> View:

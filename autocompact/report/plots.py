@@ -8,7 +8,7 @@ from autocompact.report import tables
 from autocompact.report.comparison import Comparison
 from autocompact.report.results import Results
 
-Plot = dict[str, Any]
+type Plot = dict[str, Any]
 
 _INK = {"labelColor": "currentColor", "titleColor": "currentColor", "titleFontWeight": 400}
 _LINES = {"gridColor": "#8883", "domainColor": "#888", "tickColor": "#888"}

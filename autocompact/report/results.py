@@ -26,7 +26,7 @@ OPTIMIZATION = "optimization.json"
 _PARTS = ("check", "contrast", "ut", "successes", "utco")  # Evaluations inside SFT or optimization.
 PUBLISHED_COMPACTION_RATE = 0.443  # After SFT, in arXiv 2610.02163.
 _CORRECTIONS = 2000
-Visitor = Callable[[Path, Episode, Config], None]
+type Visitor = Callable[[Path, Episode, Config], None]
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from autocompact.episode import ProbeVerdict, Reason
 from autocompact.evaluate.summary import READINGS
 from autocompact.report.comparison import Comparison
 
-Summary = Mapping[str, Any]
-Cell = Callable[[Summary], str]
-Table = list[list[str]]
+type Summary = Mapping[str, Any]
+type Cell = Callable[[Summary], str]
+type Table = list[list[str]]
 MISSING = "-"
 
 

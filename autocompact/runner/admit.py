@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
@@ -14,10 +13,9 @@ from autocompact.runner.folder import Listing, journal_paths
 from autocompact.runner.prepare import Prepared, prepare_all
 from autocompact.runner.validate import Validity, validate_all
 from autocompact.tasks.load import is_generated
-from autocompact.tasks.task import Task
+from autocompact.tasks.task import InlineFiles, Task
 
 log = logging.getLogger(__name__)
-Line = TypeVar("Line")
 
 
 def validates(config: Config) -> bool:
@@ -60,13 +58,16 @@ def _record_environments(config: Config, tasks: Sequence[Task], begun: bool) -> 
         raise UserError(f"no environment for {names} (see tasks.exclude): {failed[0].error}")
     stored = read_json(path, Listing[Prepared]).tasks if begun and path.exists() else []
     digests = {each.instance_id: each.digest for each in found}
-    if changed := [each.instance_id for each in stored if digests[each.instance_id] != each.digest]:
+    # Inline files run on autocompact's own Python, and upgrading that must not strand a run.
+    inline = {task.id for task in tasks if isinstance(task.repository, InlineFiles)}
+    pinned = [each for each in stored if each.instance_id not in inline]
+    if changed := [each.instance_id for each in pinned if digests[each.instance_id] != each.digest]:
         cause = f"the environment of {', '.join(changed)} has changed"
         raise UserError(f"{config.out} cannot be resumed ({cause}): choose a new `out`")
     write_json(path, Listing(FORMAT_VERSION, found))
 
 
-def where_they_run(
+def where_they_run[Line](
     config: Config, tasks: Sequence[Task], work: Callable[[Config, Sequence[Task]], list[Line]]
 ) -> list[Line]:
     if config.runtime == "local":

@@ -5,15 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from autocompact import rehearsal
 from autocompact.config import Config
 from autocompact.errors import InfrastructureError, Interrupted, UserError
-
-Value = TypeVar("Value")
 
 
 def join_cluster(config: Config) -> None:
@@ -21,9 +19,7 @@ def join_cluster(config: Config) -> None:
     cluster = config.cluster
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
     if cluster.device == "cpu":
-        plugins = "autocompact.train.cluster.cpu_platform,autocompact.train.cluster.cpu_rollout"
-        variables |= {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": plugins}
-        variables |= {"DS_ACCELERATOR": "cpu"}
+        variables |= rehearsal.VARIABLES
     os.environ.update(variables)
     if not ray.is_initialized():
         try:
@@ -50,7 +46,7 @@ def own_errors() -> Iterator[None]:
         raise
 
 
-def in_background(work: Callable[[], Value]) -> Future[Value]:
+def in_background[Value](work: Callable[[], Value]) -> Future[Value]:
     """On a daemon thread, so that a call that hangs for good cannot keep the job from ending."""
     future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
@@ -65,7 +61,7 @@ def in_background(work: Callable[[], Value]) -> Future[Value]:
     return future
 
 
-def within(seconds: float, what: str, work: Callable[[], Value]) -> Value:
+def within[Value](seconds: float, what: str, work: Callable[[], Value]) -> Value:
     try:
         with own_errors():
             return in_background(work).result(min(seconds, threading.TIMEOUT_MAX))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -40,7 +40,6 @@ _LISTINGS = (
     "utco.yaml",
 )
 _SAME_FOR_ALL_ARMS = ("tasks", "tasks.validate", "repeats", "seed")
-Line = TypeVar("Line")
 LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
 
 
@@ -55,7 +54,7 @@ class Manifest(msgspec.Struct):
         return msgspec.convert(self.arms.get(arm or "", self.config), Config)
 
 
-class Listing(msgspec.Struct, Generic[Line]):
+class Listing[Line](msgspec.Struct):
     """A file with a line for each task."""
 
     format: int

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -20,7 +20,6 @@ from autocompact.runner.cluster import join_cluster, within
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def by_preference(nodes: Sequence[Node], task: Task) -> list[Node]:
     return sorted(nodes, key=lambda node: digest(task.id, node.name))
 
 
-def at_home(
+def at_home[Value](
     config: Config, tasks: Sequence[Task], work: Callable[[Config, Sequence[Task]], list[Value]]
 ) -> list[Value]:
     """Each node works on its own tasks, so it holds only their images."""
@@ -108,7 +107,7 @@ def at_home(
     return [value for values in found for value in values]
 
 
-def _checked(
+def _checked[Value](
     work: Callable[[Config, Sequence[Task]], list[Value]], config: Config, tasks: Sequence[Task]
 ) -> list[Value]:
     Sandboxes(config).check(tasks)

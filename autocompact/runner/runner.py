@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from autocompact.agent.loop import Agent
 from autocompact.agent.review import Reviewer
@@ -28,7 +27,6 @@ from autocompact.runner.rebuild import open_workspace
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ async def pause_before(retry: int) -> None:
     await asyncio.sleep(min(30, 0.25 * (2**retry - 1)))
 
 
-async def retried(work: Callable[[], Awaitable[Item]], retries: int) -> Item:
+async def retried[Item](work: Callable[[], Awaitable[Item]], retries: int) -> Item:
     """For work with no journal. The last InfrastructureError is raised."""
     for retry in range(retries):
         with suppress(InfrastructureError):
@@ -144,7 +142,7 @@ async def retried(work: Callable[[], Awaitable[Item]], retries: int) -> Item:
     return await work()
 
 
-async def for_each(
+async def for_each[Item](
     items: Iterable[Item], work: Callable[[Item], Awaitable[object]], at_once: int
 ) -> None:
     """The first exception cancels the rest, and is raised as itself."""

@@ -24,7 +24,7 @@ from autocompact.runner.nodes import Node, by_preference
 from autocompact.runner.runner import Attempt, Runner
 
 log = logging.getLogger(__name__)
-Answer = Verdict | InfrastructureError
+type Answer = Verdict | InfrastructureError
 
 _RESTARTS = 8  # That one episode lives through, before it moves to another node.
 

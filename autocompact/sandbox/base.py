@@ -55,7 +55,7 @@ class Sandbox(Protocol):
         """
 
 
-Opener = Callable[[Environment, SandboxConfig], AbstractAsyncContextManager[Sandbox]]
+type Opener = Callable[[Environment, SandboxConfig], AbstractAsyncContextManager[Sandbox]]
 
 
 def owner(pid: int | None = None) -> str:
@@ -72,7 +72,7 @@ def is_abandoned(label: str) -> bool:
     machine, _, rest = label.partition("-")
     try:
         return owner().startswith(f"{machine}-") and owner(int(rest.partition("-")[0])) != label
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return True
     except PermissionError:
         return False

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import docker
 from docker.errors import DockerException, NotFound
@@ -22,7 +22,6 @@ from autocompact.sandbox.base import SPOOL, Environment, is_abandoned, owner
 from autocompact.sandbox.shell import START, AttachedShell, spool_bytes
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 
 LABEL = "autocompact.owner"
 _SNAPSHOTS = "autocompact/snapshot"
@@ -119,7 +118,9 @@ class Container(AttachedShell):
         self._thread.shutdown(wait=False)
         await asyncio.shield(closing)
 
-    def _call(self, function: Callable[..., Value], *arguments: object) -> asyncio.Future[Value]:
+    def _call[Value](
+        self, function: Callable[..., Value], *arguments: object
+    ) -> asyncio.Future[Value]:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     def _start(self, environment: Environment, config: SandboxConfig) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
+from autocompact.quoting import shell
 from autocompact.sandbox.base import Environment, Sandbox
 from autocompact.sandbox.limits import process_group, some_cpus, watch
 from autocompact.sandbox.shell import AttachedShell
@@ -84,7 +84,7 @@ def _start(
     if os.geteuid() == 0:
         # Root owns the host's device nodes, and an owner needs no capability to change their modes.
         script = 'mount -o remount,bind,ro /dev && exec "$@"'
-        join = f"echo 0 >{shlex.quote(str(group / 'tasks'))} && " if group else ""
+        join = shell(t"echo 0 >{group}/tasks && ") if group else ""
         arguments = ["unshare", "-Urm", "sh", "-c", join + script, "sh", *arguments]
     try:
         arguments = [*_default_signals(), *arguments]

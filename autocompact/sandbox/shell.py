@@ -3,13 +3,13 @@
 import asyncio
 import math
 import secrets
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
+from autocompact.quoting import shell
 from autocompact.sandbox.base import REPOSITORY, Environment, Result
 
 # The script arrives on standard input, so that `pkill -f WORD` finds none of its words.
@@ -41,10 +41,10 @@ class AttachedShell:
         """`limits` is a shell command that binds each command in this back end's own way."""
         self._channel, self._token, self._commands = channel, secrets.token_hex(8), 0
         variables = environment.variables | dict.fromkeys(_THREAD_COUNTS, str(config.cpus))
-        exports = shlex.join(f"{name}={value}" for name, value in variables.items())
+        exports = [f"{name}={value}" for name, value in variables.items()]
         kilobytes = config.memory_bytes >> 10
-        enter = f"export {exports}; cd {REPOSITORY} || cd /; ulimit -c 0 -f {kilobytes}; {limits}"
-        settings = f"token={self._token} crowd={config.processes - 8} enter={shlex.quote(enter)}"
+        enter = shell(t"export {exports}; cd {REPOSITORY} || cd /; ulimit -c 0 -f {kilobytes}; ")
+        settings = shell(t"token={self._token} crowd={config.processes - 8} enter={enter + limits}")
         self._unsent = f"{settings}\n{_SCRIPT}\0"
 
     async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:

@@ -14,8 +14,8 @@ from autocompact.hashing import digest
 from autocompact.tasks.task import CORPUS, Answers, InlineFiles, Task
 
 ANSWER_FILE = "answer.txt"
-Text = Annotated[str, Meta(pattern=r"\S")]
-Answer = Text | int | float
+type Text = Annotated[str, Meta(pattern=r"\S")]
+type Answer = Text | int | float
 
 
 class _Row(Struct):

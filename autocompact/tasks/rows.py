@@ -19,9 +19,9 @@ from autocompact.tasks.official import END, PARSERS, START, constants
 from autocompact.tasks.patches import split_patch
 from autocompact.tasks.task import Checkout, Image, InlineFiles, SourceRelease, Task
 
-ImageName = Annotated[str, Meta(pattern=r"^(?!.*(//|-/))[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
-Text = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*\Z")]
-Fields = dict[str, Any]  # Those of a Task that depend on the schema.
+type ImageName = Annotated[str, Meta(pattern=r"^(?!.*(//|-/))[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
+type Text = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*\Z")]
+type Fields = dict[str, Any]  # Those of a Task that depend on the schema.
 
 
 class _Row(Struct, kw_only=True):

@@ -48,7 +48,7 @@ class Answers(Struct, frozen=True):
     corpus: str  # A hash of its listing.
 
 
-Repository = Image | SourceRelease | Checkout | InlineFiles
+type Repository = Image | SourceRelease | Checkout | InlineFiles
 
 
 class Task(Struct, frozen=True):

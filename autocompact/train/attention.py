@@ -10,7 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from autocompact.train.kernels import Kernel
 from autocompact.train.packing import Stretch
 
-Result = tuple[torch.Tensor, torch.Tensor, list[Any]]  # Output, log-sum-exp, each block's rest.
+# The output, its log-sum-exp, and what else each block's kernel returned.
+type Result = tuple[torch.Tensor, torch.Tensor, list[Any]]
 
 
 @dataclass

@@ -15,7 +15,7 @@ from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
 from autocompact.train.lora import export_adapter
 
-Metrics = dict[str, Any]
+type Metrics = dict[str, Any]
 
 
 class Progress(msgspec.Struct):

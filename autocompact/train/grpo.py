@@ -35,7 +35,7 @@ from autocompact.train.weights import weigh
 log = logging.getLogger(__name__)
 
 ARM = "train"
-Group = list[Episode]
+type Group = list[Episode]
 _PROBE_TOKENS = 128
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 aten = torch.ops.aten
-Tensors = Sequence[torch.Tensor]
+type Tensors = Sequence[torch.Tensor]
 _CUDNN_LEAST = 64  # It refuses some tiny blocks, and builds a plan for each new shape.
 
 

@@ -45,7 +45,7 @@ def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.
         if isinstance(getattr(module, "attention_dropout", None), float):
             module.attention_dropout = 0.0
     if config.gradient_checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     return torch.optim.AdamW(trainable(model).values(), lr=0.0, weight_decay=0.0)
 
 

@@ -14,7 +14,7 @@ from autocompact.train.batch import PADDING, Row
 _EVEN_POSITION = 6000
 # Sharing saves no memory where keys are gathered, so rows at their full length have a limit too.
 _MOST_SHARING = 8
-Shares = list[list[list[Row]]]
+type Shares = list[list[list[Row]]]
 
 
 def plan(rows: Sequence[Row], max_tokens: int, ranks: int = 1) -> Shares:

@@ -64,11 +64,12 @@ def speed_up(
         notes.append(
             "torch's own attention" + ("" if gpu_kernels else " (see learner.gpu_kernels)")
         )
-    if not (kernel and model.is_gradient_checkpointing):
+    if not (kernel and model.is_activation_checkpointing):
         kept = 0
     notes += [f"up to {kept / 2**30:.1f} GiB of attention outputs kept"] if kept else []
     if any(".experts." in name for name, _ in model.named_parameters()):
-        notes.append(f"{model.config._experts_implementation} experts")
+        experts = model.config._experts_implementation  # With gradients, "auto" is grouped_mm.
+        notes.append(f"{'grouped_mm' if experts == 'auto' else experts} experts")
     if compiled:
         compile_layers(model)
         notes.append("compiled layers")

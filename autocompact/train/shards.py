@@ -19,7 +19,7 @@ from autocompact.files import read_json, write_json
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 KINDS = ("weights", *MOMENTS)
-Weights = Mapping[str, torch.Tensor]
+type Weights = Mapping[str, torch.Tensor]
 
 
 class Layout(msgspec.Struct):

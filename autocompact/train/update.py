@@ -15,8 +15,8 @@ from autocompact.train.route import Route
 MAX_RATIO = 2.0
 _MAX_DRIFT = 10.0  # Keeps one token's KL estimate finite.
 _SUMS = 4  # The length of `_loss`'s second result.
-Model = Callable[..., Any]
-Passes = Sequence[Sequence[Row]]
+type Model = Callable[..., Any]
+type Passes = Sequence[Sequence[Row]]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -12,24 +13,18 @@ from ray.exceptions import RayError
 from ray.util.placement_group import remove_placement_group
 from verl.checkpoint_engine import CheckpointEngineManager
 from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.rollout.llm_server import LLMServerManager
 
 from autocompact.config import Config
 from autocompact.errors import Interrupted
 from autocompact.runner.cluster import in_background, within
 from autocompact.train.cluster.learner import RayLearner
 from autocompact.train.cluster.sampler import verl_config
+from autocompact.train.cluster.vllm_server import VllmManager
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _SYNC_TRIES = 3
-
-
-def kv_tokens(server: Any) -> int:
-    """Runs in a replica's server, and gives 0 if vLLM's engine process has died behind it."""
-    cache = server.engine.vllm_config.cache_config
-    return 0 if server.engine.errored else int(cache.num_gpu_blocks * cache.block_size)
 
 
 class ReplicaPool:
@@ -42,7 +37,7 @@ class ReplicaPool:
             settings.actor_rollout_ref.rollout.checkpoint_engine
         )
         learner.connect(self._transport)
-        start = partial(LLMServerManager.create, config=settings)
+        start = partial(VllmManager.create, config=settings)
         self._manager = within(self._cluster.timeout, "starting the replicas", start)
         self._balancer, self.client = self._manager.global_load_balancer, self._manager.get_client()
         self.replicas: list[Any] = list(self._manager.get_replicas())
@@ -52,7 +47,7 @@ class ReplicaPool:
         self._syncing, self._version = asyncio.Lock(), 0
         self._idle: list[float] = []
         self._size = len(self.replicas)
-        asked = [replica.server_handle.__ray_call__.remote(kv_tokens) for replica in self.replicas]
+        asked = [replica.server_handle.kv_tokens.remote() for replica in self.replicas]
         self.kv_tokens: int = sum(
             within(self._cluster.heartbeat, "a replica", partial(ray.get, asked))
         )
@@ -92,10 +87,8 @@ class ReplicaPool:
 
     async def _sync(self, replicas: Sequence[Any], version: int, to_all: bool) -> bool:
         """False if a replica's death broke it."""
-        manager = CheckpointEngineManager(self._transport, self._learner.workers, list(replicas))
-        send = partial(manager.update_weights, version)
         try:
-            sent = await asyncio.to_thread(self._learner.send, send, to_all)
+            sent = await self._send(replicas, version, to_all)
         except Interrupted:
             if not await self._retire_dead():
                 raise
@@ -110,6 +103,25 @@ class ReplicaPool:
             self._unsynced -= joining
         return True
 
+    async def _send(self, replicas: Sequence[Any], version: int, to_all: bool) -> bool:
+        """Send the learner's weights, unless it holds them back. See `RayLearner.send`."""
+        manager = CheckpointEngineManager(self._transport, self._learner.workers, list(replicas))
+        guards = [asyncio.create_task(self._break_sync_on_death(each)) for each in replicas]
+        try:
+            with closing(manager):  # It holds a thread and an event loop.
+                sync = partial(manager.update_weights, version)
+                return await asyncio.to_thread(self._learner.send, sync, to_all)
+        finally:
+            for guard in guards:
+                guard.cancel()
+
+    async def _break_sync_on_death(self, replica: Any) -> None:
+        """Kill a replica's actors once its engine is dead, as they would wait for it for ever."""
+        with suppress(RayError):
+            while await replica.server_handle.kv_tokens.remote():
+                await asyncio.sleep(_POLL_SECONDS)
+        _kill_actors(replica)
+
     async def _wait_for_any(self) -> None:
         deadline = asyncio.get_running_loop().time() + self._cluster.timeout
         while await self._retire_dead() or not self.replicas:
@@ -119,7 +131,9 @@ class ReplicaPool:
 
     async def _retire_dead(self) -> bool:
         replicas = list(self.replicas)
-        faults = await asyncio.gather(*map(self._fault, replicas))
+        async with asyncio.TaskGroup() as group:
+            checks = [group.create_task(self._fault(replica)) for replica in replicas]
+        faults = [check.result() for check in checks]
         for replica, fault in zip(replicas, faults, strict=True):
             if fault:
                 await self._retire(replica, fault)
@@ -129,7 +143,7 @@ class ReplicaPool:
         try:
             async with asyncio.timeout(self._cluster.heartbeat):
                 await asyncio.gather(*(worker.__ray_ready__.remote() for worker in replica.workers))
-                alive = await replica.server_handle.__ray_call__.remote(kv_tokens)
+                alive = await replica.server_handle.kv_tokens.remote()
         except (RayError, TimeoutError) as error:
             return type(error).__name__
         return None if alive else "its engine died"
@@ -168,8 +182,12 @@ def _launch(replica: Any) -> None:
     asyncio.run(replica.init_standalone())  # It blocks its event loop.
 
 
-def _remove(replica: Any) -> None:
+def _kill_actors(replica: Any) -> None:
     for actor in (*replica.servers, *replica.workers):
         ray.kill(actor)
+
+
+def _remove(replica: Any) -> None:
+    _kill_actors(replica)
     for group in (replica.resource_pool and replica.resource_pool.pgs) or ():
         remove_placement_group(group)

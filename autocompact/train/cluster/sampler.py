@@ -7,6 +7,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import DictConfig, OmegaConf
 from ray.exceptions import RayError
 
+from autocompact import rehearsal
 from autocompact.config import Config
 from autocompact.errors import InfrastructureError
 from autocompact.files import find_model
@@ -18,12 +19,13 @@ _TRIES = 10
 
 def verl_config(config: Config) -> DictConfig:
     cluster, context = config.cluster, config.context
-    on_gpu = cluster.device == "cuda"
     ours: dict[str, object] = {
         "model.path": find_model(config.policy.model),
         "model.tokenizer_path": find_model(config.policy.tokenizer or config.policy.model),
-        "rollout.name": "vllm" if on_gpu else "cpu",
-        "rollout.checkpoint_engine.backend": "nccl" if on_gpu else "object_store",
+        "rollout.name": "vllm",
+        "rollout.checkpoint_engine.backend": "nccl",
+        # Each sync makes an NCCL group of its own, so that replicas can come and go.
+        "rollout.checkpoint_engine.engine_kwargs.nccl": {"rebuild_group": True},
         "rollout.nnodes": cluster.sampler_nodes,
         "rollout.n_gpus_per_node": cluster.sampler_gpus,
         "rollout.tensor_model_parallel_size": cluster.tensor_parallel,
@@ -35,14 +37,12 @@ def verl_config(config: Config) -> DictConfig:
         "rollout.temperature": config.policy.sampling_temperature,
         "rollout.logprobs_mode": "processed_logprobs",  # After temperature, as the learner's are.
     }
-    if on_gpu:  # A group of its own for each sync, so that replicas can come and go.
-        ours["rollout.checkpoint_engine.engine_kwargs"] = {"nccl": {"rebuild_group": True}}
+    if cluster.device == "cpu":
+        ours |= rehearsal.VERL_SETTINGS
     with initialize_config_module("verl.trainer.config", version_base=None):
         settings: DictConfig = compose("ppo_trainer")
     for key, value in ours.items():
-        OmegaConf.update(
-            settings, f"actor_rollout_ref.{key}", value, force_add=key.endswith("kwargs")
-        )
+        OmegaConf.update(settings, f"actor_rollout_ref.{key}", value, force_add="kwargs" in key)
     return settings
 
 
