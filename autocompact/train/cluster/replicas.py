@@ -105,12 +105,15 @@ class ReplicaPool:
 
     async def _send(self, replicas: Sequence[Any], version: int, to_all: bool) -> bool:
         """Send the learner's weights, unless it holds them back. See `RayLearner.send`."""
-        manager = CheckpointEngineManager(self._transport, self._learner.workers, list(replicas))
+
+        def sync() -> None:
+            manager = CheckpointEngineManager(self._transport, self._learner.workers, [*replicas])
+            with closing(manager):  # It holds a thread and an event loop.
+                manager.update_weights(version)
+
         guards = [asyncio.create_task(self._break_sync_on_death(each)) for each in replicas]
         try:
-            with closing(manager):  # It holds a thread and an event loop.
-                sync = partial(manager.update_weights, version)
-                return await asyncio.to_thread(self._learner.send, sync, to_all)
+            return await asyncio.to_thread(self._learner.send, sync, to_all)
         finally:
             for guard in guards:
                 guard.cancel()
