@@ -101,6 +101,15 @@ def test_an_archive_is_imported(daemon, tmp_path, capsys, compressed):
     assert lines["calc"]["digest"] == daemon.api.inspect_image(CALC_IMAGE)["Id"]
 
 
+def test_a_zstd_archive_is_unpacked_without_docker(daemon, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    saved = (daemon.folder / "archives/calc.tar").read_bytes()
+    (tmp_path / "calc.tar.zst").write_bytes(zstd.compress(saved))
+    tasks = write_rows(tmp_path / "tasks.jsonl", CALC_ROW)
+    words = f"images={{archives: {tmp_path}, reserve_gb: 0}}", "sandbox.backend=bubblewrap"
+    assert lines_of(capsys, "prepare", tasks, *words)["calc"]["digest"]
+
+
 def test_the_disk_is_checked_before_any_pull(backend, tmp_path, capsys):
     rows = [CALC_ROW | {"instance_id": f"t{n}", "image": f"127.0.0.1:9/t{n}"} for n in range(3)]
     tasks = write_rows(tmp_path / "tasks.jsonl", *rows)

@@ -1,6 +1,7 @@
 """The contract that every back end keeps, for an image and for a task with none."""
 
 import asyncio
+import gc
 import os
 import re
 import signal
@@ -230,3 +231,11 @@ async def test_edit_replaces_one_exact_match_and_explains_the_rest(sandbox):
     assert "cannot read" in await edit(sandbox, 5, "absent", "z", "c")
     assert await edit(sandbox, 5, name, "b", "é") == "Edited."
     assert await bash(sandbox, 5, "cat d/*") == "aaa\r\né\r\n"
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+async def test_a_closed_sandbox_leaves_nothing_that_fails_when_it_is_collected(backend):
+    async with sandboxes(backend).open(TASK) as workspace:
+        assert (await workspace.sandbox.run("echo up", 60, 100)).output == b"up\n"
+    del workspace
+    gc.collect()

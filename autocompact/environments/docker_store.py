@@ -5,7 +5,9 @@ import json
 import tarfile
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Sequence
+from compression import zstd
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +108,11 @@ class DockerStore:
         source = name
         with daemon_errors():
             if archive := registry.archive_with(name, self._config):
-                with archive.open("rb") as file:
-                    if fault := _first_error(self._api.load_image(file)):
+                # Older daemons unpack gzip themselves, but not zstd.
+                opener = zstd.open if archive.suffix.lower() == ".zst" else open
+                with opener(archive, "rb") as file:
+                    chunks = iter(partial(file.read, 1 << 20), b"")
+                    if fault := _first_error(self._api.load_image(chunks)):
                         raise UserError(f"{archive} cannot be loaded: {fault}")
             else:
                 source = registry.full_name(name, self._config.mirror)

@@ -5,6 +5,7 @@ import re
 import shutil
 import tarfile
 from collections.abc import Callable
+from compression.zstd import ZstdError
 from functools import cache
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def _archives(place: str) -> dict[str, Path]:
             with tarfile.open(path) as archive:
                 manifest = archive.extractfile("manifest.json")
                 saved = msgspec.json.decode(manifest.read() if manifest else b"", type=list[_Saved])
-        except (tarfile.TarError, EOFError, KeyError, msgspec.DecodeError) as error:
+        except (tarfile.TarError, ZstdError, EOFError, KeyError, msgspec.DecodeError) as error:
             raise UserError(f"{path} is not a whole archive from `docker save`: {error}") from error
         found |= {full_name(tag): path for image in saved for tag in image.RepoTags or []}
     return found

@@ -164,7 +164,8 @@ class Container(AttachedShell):
 
     def _close(self) -> None:
         if self._socket:
-            self._attached.close()
+            # Left open over a closed socket, the response prints a traceback when it is collected.
+            self._attached._response.close()
             self._socket.close()
         if self._api:
             _remove(self._api, self._name)
