@@ -122,10 +122,13 @@ def test_a_mixture_of_experts_trains_on_vllm(tmp_path, practice):
         f"learner={{checkpoint_every: 1, keep_checkpoints: {steps}}}",
     )
     assert run.advances(3), run.log.read_text()[-6000:]
+    [driver] = drivers()
+    driver.suspend()  # So that the job cannot end before these checks do.
     assert_the_server_is_closed()
-    threads = Path(f"/proc/{drivers()[0].pid}/task").glob("*/comm")
+    threads = Path(f"/proc/{driver.pid}/task").glob("*/comm")
     assert sum(map(is_a_checkpoint_manager, threads)) <= 1
     titled(*KINDS["worker"])[0].kill()
+    driver.resume()
     run.finishes()
 
     assert read_json(run.out / "manifest.json")["versions"]["vllm"] == version("vllm")

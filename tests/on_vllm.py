@@ -104,26 +104,27 @@ class TestOneServer:
 
     async def test_a_seed_repeats_its_reply_and_a_prefix_is_cached(self, sample):
         seeds = 1, 1, 2**60
-        first, again, other = [await sample(request(50, temperature=3, seed=n)) for n in seeds]
+        first, again, other = [await sample(request(50, temperature=2, seed=n)) for n in seeds]
         assert first.ids == again.ids != other.ids
         assert (first.cached or 0, again.cached) == (0, 96)  # Blocks hold 32 tokens.
 
     async def test_temperature_zero_and_a_small_top_p_take_the_likeliest_token(self, sample, model):
         likeliest = model(torch.tensor([request(60).prompt])).logits[0, -1].argmax().item()
-        for changes in ({"temperature": 0}, {"temperature": 3, "top_p": 1e-3}):
+        for changes in ({"temperature": 0}, {"temperature": 2, "top_p": 1e-3}):
             assert (await sample(request(60, **changes))).ids[0] == likeliest
 
     async def test_a_reply_ends_at_its_length_or_with_its_stop_token(self, sample):
-        asked = request(70, temperature=5, max_tokens=8)
+        asked = request(70, temperature=2, max_tokens=3)
         whole = await sample(asked)
-        assert len(whole.ids) == len(whole.logprobs) == 8
-        stopped = await sample(replace(asked, stop_ids=[whole.ids[4]]))
-        assert stopped.ids == whole.ids[: whole.ids.index(whole.ids[4]) + 1]
+        assert len(whole.ids) == len(whole.logprobs) == 3
+        stopped = await sample(replace(asked, stop_ids=[whole.ids[1]]))
+        assert stopped.ids == whole.ids[: whole.ids.index(whole.ids[1]) + 1]
         assert stopped.logprobs == pytest.approx(whole.logprobs[: len(stopped.ids)], abs=1e-4)
 
     async def test_the_window_can_be_filled_and_an_overflow_is_named(self, sample):
-        assert (await sample(request(0, prompt=[5] * (WINDOW - 12)))).ids
-        for length in (WINDOW - 11, WINDOW, WINDOW + 50):
+        # vLLM cuts a reply short at its window. The request for the rest then overflows.
+        assert len((await sample(request(0, prompt=[5] * (WINDOW - 1)))).ids) == 1
+        for length in (WINDOW, WINDOW + 50):
             with pytest.raises(UserError, match=r"context\.window is larger than the server's"):
                 await sample(request(0, prompt=[5] * length))
 

@@ -78,6 +78,7 @@ def test_the_training_recipes_hold_the_published_settings():
         ("annotate_swerebench judge.protocol=README.md", "must name a version"),
         ("annotate_swerebench judge.api=completions", "use chat, responses, terminal"),
         ("sft_cold_start sft.data=absent", "absent is neither"),
+        ("grpo_swegym policy.model=practice_base policy.temperature=2.5", "between 0.01 and 2"),
         ("grpo_swegym out=relative", "absolute path"),
         ("grpo_swegym policy.backend=chat", "token ids"),
     ],

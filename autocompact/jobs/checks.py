@@ -108,6 +108,8 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         if Path(_required(config.sft.data, "sft.data")) not in coming:
             find_examples(config.sft.data)
         return
+    if config.policy.backend == "vllm" or (config.job, config.runtime) == ("grpo", "ray"):
+        _check_vllm_temperature(config.policy.sampling_temperature)
     _check_context(config.context)
     _check_strategy(config, coming)
     if config.limits.usd and not config.prices.are_set:
@@ -172,6 +174,12 @@ def _check_policy(
             raise UserError(f"{key}.url is set, but only {key}.backend=chat or vllm would use it")
     elif policy.backend == "chat" and not trained:
         raise UserError(f"{key}.backend=chat needs {key}.url")
+
+
+def _check_vllm_temperature(temperature: float) -> None:
+    # vLLM refuses a higher one at each request, and raises a lower one to 0.01 without failing.
+    if temperature and not 0.01 <= temperature <= 2:
+        raise UserError("vLLM needs policy.temperature between 0.01 and 2, or 0")
 
 
 def _check_url(address: str, section: str) -> None:

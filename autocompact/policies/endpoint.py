@@ -18,7 +18,10 @@ from autocompact.policies.base import WindowExceeded
 
 log = logging.getLogger(__name__)
 
-_TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+# The second is what vLLM says of a prompt that fills its window exactly.
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|max_tokens must be at least 1, got 0", re.IGNORECASE
+)
 _WILL_NOT_PASS = {400, 401, 402, 403, 404, 405, 422}
 _NO_QUOTA = {"insufficient_quota", "billing_not_active"}
 _THIS_TEXT_REFUSED = {"invalid_prompt", "content_filter", "content_policy_violation"}
