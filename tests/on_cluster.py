@@ -288,6 +288,8 @@ async def test_replicas_keep_their_episodes_drop_their_caches_and_are_replaced(t
 
         # vLLM's engine dies behind a live actor. Then another dies as the weights arrive.
         await on_server(0, kill_engine)
+        while await runtime.pool.replicas[0].server_handle.kv_tokens.remote():
+            await asyncio.sleep(0.1)  # Or the death would count as one within the next sync.
         await runtime.publish(5)
         assert (len(runtime.pool.replicas), (await sample_all())[0]) == (1, {(5, 0)})
         await on_server(0, die_at_the_next_weights)
