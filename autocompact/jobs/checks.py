@@ -177,7 +177,7 @@ def _check_policy(
 
 
 def _check_vllm_temperature(temperature: float) -> None:
-    # vLLM refuses a higher one at each request, and raises a lower one to 0.01 without failing.
+    # vLLM refuses every request above 2, and samples at 0.01 when it is asked for less.
     if temperature and not 0.01 <= temperature <= 2:
         raise UserError("vLLM needs policy.temperature between 0.01 and 2, or 0")
 

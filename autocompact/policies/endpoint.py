@@ -18,7 +18,7 @@ from autocompact.policies.base import WindowExceeded
 
 log = logging.getLogger(__name__)
 
-# The second is what vLLM says of a prompt that fills its window exactly.
+# When a prompt fills vLLM's window exactly, its error speaks of max_tokens, not of the context.
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|max_tokens must be at least 1, got 0", re.IGNORECASE
 )

@@ -40,7 +40,7 @@ def find_vllm_platform() -> str | None:
 
 
 def spare_cores() -> None:
-    """Keep vLLM from using up the cores that the learner needs. Its processes call this too."""
+    """Switch off vLLM's busy waiting and compiling in a rehearsal. vLLM calls this as a plugin."""
     if os.environ.get(_SWITCH):
         import torch
         from vllm.distributed.device_communicators.shm_broadcast import SpinCondition

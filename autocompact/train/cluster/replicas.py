@@ -104,7 +104,7 @@ class ReplicaPool:
         return True
 
     async def _send(self, replicas: Sequence[Any], version: int, to_all: bool) -> bool:
-        """Send the learner's weights, unless it holds them back. See `RayLearner.send`."""
+        """Sync these replicas. Return False if they must wait for the next sync of all replicas."""
 
         def sync() -> None:
             manager = CheckpointEngineManager(self._transport, self._learner.workers, [*replicas])
