@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+# The version of our defaults that shape results: prompts, protocol, split and sampling.
+EDITION = 2
+
 type Count = Annotated[int, Meta(ge=1)]
 type Whole = Annotated[int, Meta(ge=0)]
 type Positive = Annotated[float, Meta(gt=0, le=1e12)]
@@ -32,6 +35,7 @@ class TasksConfig(Section):
     limit: Count | None = None  # Keep only the first so many.
     part: Literal["all", "train", "test"] = "all"  # Keep one side of a split by id,
     test_share: Annotated[float, Meta(gt=0, lt=1)] = 0.5  # with this share on the test side.
+    split_by: Literal["id", "rank"] = "id"  # `rank` gives the exact share, but sides can change.
     held_out: list[str] = []  # Sources with which a training set may share no task.
     allow_overlap: bool = False  # Train on evaluation tasks, to test the machinery.
     validate: bool | None = None  # Drop tasks with an unsound reward. Unset: in training only.
@@ -46,10 +50,13 @@ class PolicyConfig(Section):
     base: str | None = None  # Sizes the plan where the `model` folder is on the cluster alone.
     tokenizer: str | None = None  # Where to find the tokenizer, if not with the model.
     template: str | None = None  # A chat template to use in place of the model's own.
-    api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
+    api: Literal["chat", "responses"] = "chat"  # Which of OpenAI's APIs backend=chat speaks.
+    api_key_env: str | None = None  # The variable with the key. Unset: only OpenAI gets one.
     temperature: NotNegative | None = None  # Unset: 1, or a chat API's own default.
     top_p: Share | None = None  # Unset: as for temperature.
-    timeout: Positive = 1800  # Seconds without a reply after which a call is an error.
+    model_card: bool = False  # Fill unset sampling from configs/sampling/, if it has the model.
+    request: dict[str, Any] = {}  # Merged into each request's body. See docs/models.md.
+    timeout: Positive = 1800  # Seconds to wait for a reply, or for a rate limit or outage.
     batch_size: Count = 64  # Replies that the local backend samples together.
     cache_tokens: Count = 65536  # Size of the local backend's KV cache.
 
@@ -61,6 +68,15 @@ class PolicyConfig(Section):
     @property
     def sampling_temperature(self) -> float:
         return 1.0 if self.temperature is None else self.temperature
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        return self.request.get("chat_template_kwargs") or {}
+
+    @property
+    def sampler_request(self) -> dict[str, Any]:
+        """The fields of `request` for a sampler of token ids, which renders no template."""
+        return {key: item for key, item in self.request.items() if key != "chat_template_kwargs"}
 
 
 class ContextConfig(Section):
@@ -113,7 +129,7 @@ class ContextConfig(Section):
 class LimitsConfig(Section):
     steps: Count = 100  # Turns of an episode; one that only calls compact() is free.
     tokens: Count | None = None  # Tokens that the model may write in an episode.
-    seconds: Positive = 7200  # Time spent in an episode's commands and model calls.
+    seconds: Positive = 7200  # Time spent in an episode's commands.
     usd: Positive | None = None  # The reply that takes the modelled cost past this is not acted on.
     command_seconds: Positive = 120
     test_seconds: Positive = 1800
@@ -182,7 +198,8 @@ class OptimizeConfig(Section):
 class EvaluationConfig(Section):
     """A finished run may be run again with other values. That calls no model."""
 
-    budgets: Annotated[tuple[Positive, ...], Meta(max_length=100)] = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
+    # In USD. Unset: the published six, and others that span what the episodes cost.
+    budgets: Annotated[tuple[Positive, ...], Meta(max_length=100)] | None = None
     gold: bool = True  # Grade each gold patch too, to show the tasks that cannot be won here.
     official: bool = False  # Rescore the predictions with the unmodified SWE-bench harness.
     difficulty_from: str | None = None  # Bin tasks by this other run. Unset: by their labels.
@@ -203,13 +220,14 @@ class JudgeConfig(Section):
     api: Literal["responses", "chat", "terminal"] = "responses"  # `terminal` asks you.
     rules: str | None = None  # In place of those: `package.module:Class` or `file.py:Class`.
     url: str | None = None  # The server's address, ending in /v1. Unset: OpenAI's.
-    api_key_env: str = "OPENAI_API_KEY"  # The environment variable that holds the server's key.
+    api_key_env: str | None = None  # The variable with the key. Unset: only OpenAI gets one.
     protocol: str = "protocol"  # A name in judge/, or a file.
     continuation_turns: Whole = 2  # Actions after a compaction that the judge may correct.
     max_tokens: Count = 4096  # Of a reply, with its reasoning. Doubled after a cut reply.
     attempts: Annotated[int, Meta(ge=1, le=8)] = 3  # Requests for one valid verdict.
     temperature: NotNegative | None = None  # Unset: not sent.
     reasoning_effort: str | None = None  # Unset: not sent.
+    request: dict[str, Any] = {}  # Merged into each request's body. See docs/models.md.
     timeout: Positive = 900  # Seconds to wait for a reply, or for a rate limit or outage.
     prices: PricesConfig = field(default_factory=PricesConfig)
     max_usd: NotNegative | None = None  # The job stops before its judge can cost more.
@@ -314,7 +332,8 @@ class Config(Section, kw_only=True):
     retries: Whole = 2  # Further tries of an episode after an infrastructure error.
     threads: Count | None = None  # torch's CPU threads.
     hardware: str | None = None  # A name in configs/hardware/, or a file: it amends the recipe.
-    prompts: str = "default"  # A name in configs/prompts/, or a file.
+    prompts: str = "default"  # A name in configs/prompts/, or a file with the keys that differ.
+    edition: Annotated[int, Meta(ge=1, le=EDITION)] = EDITION  # A stored run keeps its own.
     tasks: TasksConfig = field(default_factory=TasksConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     context: ContextConfig = field(default_factory=ContextConfig)
@@ -336,6 +355,10 @@ class Config(Section, kw_only=True):
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     arms: dict[Name, dict[str, Any]] = {}  # What each evaluated arm overrides.
     stages: dict[Name, dict[str, Any]] = {}  # Jobs to run first, each in `out`/NAME.
+
+    def __post_init__(self) -> None:
+        if self.edition == 1:
+            self.tasks.split_by = "rank"
 
     @property
     def compressor_prices(self) -> PricesConfig:

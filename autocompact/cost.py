@@ -29,6 +29,7 @@ def payback_calls(
 @dataclass(slots=True)
 class _Prefix:
     tokens: int | None = None  # Known where a request or a reply ended.
+    reasoning: int = 0  # Further tokens of a reply, if the provider takes its reasoning back.
     longer: dict[Hashable, _Prefix] = field(default_factory=dict)
 
 
@@ -53,7 +54,9 @@ class ModelledCache:
         self._latest = [*context, reply]
         for message in self._latest[len(path) - 1 :]:
             path.append(path[-1].longer.setdefault(self._key(message), _Prefix()))
-        path[-2].tokens, path[-1].tokens = usage.input, usage.input + usage.output
+        path[-2].tokens, path[-1].tokens = usage.input, usage.input + usage.output - usage.reasoning
+        path[-2].reasoning = 0
+        path[-1].reasoning = usage.reasoning if reply.reasoning else 0
         return Usage(usage.input, usage.output, cached)
 
     def _hit(self, context: Sequence[Message], tokens: int) -> int:
@@ -61,6 +64,8 @@ class ModelledCache:
         shared = counted = len(self._path) - 1
         while (known := self._path[counted].tokens) is None:
             counted -= 1
+        if known + (reasoning := self._path[counted].reasoning) <= tokens:
+            known += reasoning
         if counted == shared or known >= tokens:
             return min(known, tokens)
         sizes = [sum(map(len, self._key(message))) for message in context[counted:]]

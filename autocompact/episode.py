@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 FORMAT_VERSION = 1
+CUT_OFF = "Your reply was cut off at the token limit, so nothing ran. Write a shorter one."
 
 # These are not `type` statements, so that `get_args` can list their members.
 Outcome = Literal["resolved", "unresolved", "error"]
@@ -62,6 +63,8 @@ class Message(Record, frozen=True, eq=False):
     ids: list[int] | None = None  # A reply's tokens, exactly as they were sampled.
     logprobs: list[float] | None = None
     versions: list[int] | None = None  # The weights that sampled each token.
+    reasoning: str = ""  # What the model thought first. It is never run, and is no summary.
+    native: dict[str, Any] | None = None  # The reply as its provider sent it, to be sent back.
 
     def as_chat(self, spell: Callable[[dict[str, Any]], Any] = dict) -> dict[str, Any]:
         """In OpenAI's form. Templates want arguments as a mapping, and APIs as JSON text."""
@@ -75,10 +78,11 @@ class Message(Record, frozen=True, eq=False):
         return chat
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, omit_defaults=True):
     input: int
-    output: int
+    output: int  # With the reasoning.
     cached: int | None = None  # As the endpoint reports it.
+    reasoning: int = 0  # Of the output, where a provider may leave it out of the next prompt.
 
 
 class Call(Record, frozen=True):
@@ -149,6 +153,7 @@ class Grade(Record, frozen=True):
     failed: tuple[str, ...] = ()  # Required tests that did not hold.
     exact_match: float | None = None  # Both are means over a task's questions, if it has any.
     f1: float | None = None
+    grader: int = 0  # The version of the grading rules. Release 0.1 stored none, and is 0.
 
     @property
     def scores(self) -> dict[str, float]:
@@ -162,6 +167,7 @@ class Interim(Record, frozen=True):
     calls: int  # The work tree is the one after so many calls were acted on.
     resolved: bool
     official: bool
+    grader: int = 0
 
 
 class Fork(Record, frozen=True):
@@ -176,6 +182,7 @@ class Failure(Record, frozen=True):
     """Our infrastructure failed. A retry goes on from the entries before this one."""
 
     cause: str
+    final: bool = False  # Another try would fail too, so only a rerun of the job makes one.
 
 
 _Moves = Call | Review | Ruling | View | Step | Compaction | Stop
@@ -223,6 +230,7 @@ class Episode:
         self.grade: Grade | None = None
         self.steps = 0
         self.seconds = 0.0
+        self.command_seconds = 0.0  # This part does not depend on a server's load.
         self.output_tokens = 0
         self.wants_compaction = False
         self.just_stepped = False  # The context is as the latest step left it.
@@ -238,6 +246,11 @@ class Episode:
         if self.grade is None:
             return "error"
         return "resolved" if self.grade.resolved else "unresolved"
+
+    @property
+    def failure(self) -> Failure | None:
+        """The failure at which the episode stands, if nothing has happened since."""
+        return last if self.entries and isinstance(last := self.entries[-1], Failure) else None
 
     @property
     def reward(self) -> float | None:
@@ -315,6 +328,7 @@ class Episode:
     def _apply_step(self, step: Step) -> None:
         self.exchanges[-1].result = step
         self.seconds += step.seconds
+        self.command_seconds += step.seconds
         self.wants_compaction = step.wants_compaction
         if step.patch is not None:
             self.patch = step.patch

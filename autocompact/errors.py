@@ -21,5 +21,13 @@ class InfrastructureError(Exception):
     """A sampler, sandbox or judge failed. The episode is retried, and never scored as a failure."""
 
 
+class Rejected(InfrastructureError):
+    """This episode's request would be refused again, so the job does not retry it."""
+
+
+class WindowExceeded(Exception):
+    """An endpoint found too long a request whose size we could only estimate."""
+
+
 class BrokenTask(InfrastructureError):
     """The task's own data is at fault, such as tests that do not apply to its repository."""

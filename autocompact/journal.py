@@ -25,6 +25,7 @@ from autocompact.episode import (
 )
 from autocompact.errors import UserError
 from autocompact.files import append_line, drop_cut_line, whole_lines
+from autocompact.formats.reasoning import split_reasoning
 
 
 class _SkimmedMessage(Message, tag="message", frozen=True, eq=False):
@@ -53,11 +54,20 @@ def read_episode(path: Path, skim: bool = False) -> Episode | None:
         version = msgspec.json.decode(lines[0])[0]["format"]
         if version != FORMAT_VERSION:
             raise UserError(f"{path} has format {version}: upgrade autocompact to read it")
-        start, *entries = [entry for line in lines for entry in decode(line)]
+        start, *entries = [_migrated(entry) for line in lines for entry in decode(line)]
         assert isinstance(start, Start)
         return Episode(start, entries)
     except (msgspec.DecodeError, LookupError, TypeError) as error:
         raise UserError(f"the journal {path} is damaged: {error}") from error
+
+
+def _migrated(entry: Entry) -> Entry:
+    """Release 0.1 stored a model's reasoning at the start of its reply's text."""
+    if isinstance(entry, Message) and entry.role == "assistant" and not entry.reasoning:
+        reasoning, answer = split_reasoning(entry.content)
+        if answer != entry.content:
+            return msgspec.structs.replace(entry, content=answer, reasoning=reasoning)
+    return entry
 
 
 def read_grade(path: Path) -> Grade | None:

@@ -40,9 +40,7 @@ def read_model(config: Config, dtype: torch.dtype) -> Any:
         model = AutoModelForCausalLM.from_pretrained(find_model(name), dtype=dtype)
     except (OSError, ValueError) as error:
         raise UserError(f"no model can be loaded from {name}: {error}") from error
-    # The local sampler's padding would shift a sliding window, so it must never come into play.
-    for limit in ("max_position_embeddings", "sliding_window"):
-        most = getattr(model.config, limit, None)
-        if most and config.context.window > most and config.job != "sft":
-            raise UserError(f"context.window is above {most}, the {limit} of {name}")
+    most = getattr(model.config, "max_position_embeddings", None)
+    if most and config.context.window > most and config.job != "sft":
+        raise UserError(f"context.window is above {most}, the max_position_embeddings of {name}")
     return model

@@ -1,14 +1,18 @@
 """What the harness says to the agent, and to the judge."""
 
 import re
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from autocompact.config import Config
 from autocompact.episode import Message
 from autocompact.errors import UserError
-from autocompact.files import find, read_settings, read_text
+from autocompact.files import BUNDLED, find, read_settings, read_text
 
 SUMMARY_HEADING = "# Auto Context Summary"
+_FOLDER = "configs/prompts"
 
 
 class Prompts(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
@@ -28,9 +32,17 @@ class Prompts(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
         ]
 
 
-def load_prompts(name: str) -> Prompts:
-    path = find(name, "configs/prompts", ".yaml")
-    prompts = read_settings(path, Prompts)
+def load_prompts(config: Config) -> Prompts:
+    """Return the default prompts, with the keys that the recipe's file changes."""
+    base, path = (
+        _of_edition(found, config.edition)
+        for found in (BUNDLED / _FOLDER / "default.yaml", find(config.prompts, _FOLDER, ".yaml"))
+    )
+    texts = read_settings(base, dict[str, Any]) | read_settings(path, dict[str, Any])
+    try:
+        prompts = msgspec.convert(texts, Prompts)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: {error}") from error
     for key, slot in (("task", "{statement}"), ("carried_summary", "{summary}")):
         if slot not in getattr(prompts, key):
             raise UserError(f"{path}: `{key}` must contain {slot}")
@@ -42,8 +54,18 @@ class JudgeProtocol(msgspec.Struct, frozen=True):
     text: str
 
 
-def load_protocol(name: str) -> JudgeProtocol:
-    path = find(name, "judge", ".md")
+def protocol_path(config: Config) -> Path:
+    return _of_edition(find(config.judge.protocol, "judge", ".md"), config.edition)
+
+
+def _of_edition(path: Path, edition: int) -> Path:
+    """Return the file as it was in that edition. A bundled file that has changed keeps a copy."""
+    earlier = path.parent / f"edition-{edition}" / path.name
+    return earlier if earlier.is_file() else path
+
+
+def load_protocol(config: Config) -> JudgeProtocol:
+    path = protocol_path(config)
     text = read_text(path).strip()
     version = re.search(r"\bversion (\w[\w.-]*)", text.partition("\n")[0], re.IGNORECASE)
     if not version:

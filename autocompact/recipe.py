@@ -14,9 +14,11 @@ from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from autocompact.config import Config, EvaluationConfig, PricesConfig, TimingConfig
+from autocompact.config import EDITION, Config, EvaluationConfig, PricesConfig, TimingConfig
 from autocompact.errors import UserError
 from autocompact.files import find, read_yaml
+from autocompact.lineage import apply_model_cards
+from autocompact.runner.folder import stored_edition
 
 FORKS = "forks"  # The run folder, within an evaluation's, of its timing measurement.
 DEFAULT_ARM = {"evaluate": "default", "collect": "collect", "optimize": "optimize"}
@@ -90,9 +92,12 @@ def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
         raise UserError(f"{error.full_key} is not set") from error
     except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(f"{name}: {str(error).partition('    full_key')[0]}") from error
+    stages = _typed(settings, "").stages
+    begun = [Path(settings["out"], folder) for folder in ("", *stages)]
+    settings.setdefault("edition", stored_edition(begun) or EDITION)
     shared = {key: value for key, value in settings.items() if key not in ("stages", "arms")}
     jobs = []
-    for name, stage in _typed(settings, "").stages.items():
+    for name, stage in stages.items():
         if name in _RUN_FILES or stage.keys() & {"out", "stages"}:
             raise UserError(f"stages.{name} has a reserved name, or sets `out` or `stages`")
         folder = {"out": f"{settings['out']}/{name}"}
@@ -100,6 +105,7 @@ def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
     jobs.append(_job(settings, ""))
     if not out.is_absolute() and any(job.config.runtime == "ray" for job in jobs):
         raise UserError("on Ray, `out` must be an absolute path that all nodes share")
+    apply_model_cards([config for job in jobs for config in (job.config, *job.arms.values())])
     return jobs
 
 

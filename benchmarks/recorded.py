@@ -36,7 +36,7 @@ def measured() -> list[Lengths]:
             messages.append(Message(message["role"], "harness", message["content"] or "", calls))
         opening, turns = split_turns(messages)
         written = [len(chat.reply(turn[0])) for turn in turns]
-        read = [len(chat.after_reply(turn[1:])) for turn in turns]
+        read = [len(chat.after_reply(turn[0], turn[1:])) for turn in turns]
         found.append(Lengths(len(chat.opening(opening, run["tools"] or ())), written, read))
     return found
 

@@ -79,7 +79,7 @@ def measure(case: str) -> Line:
         with tempfile.TemporaryDirectory() as folder:
             start = Start(FORMAT_VERSION, "arm/task.0", "task", "arm", 0, 0, tools)
             journal, helper = Journal(Path(folder, "j"), start), Helper(policy, HelperConfig(), "")
-            agent = Agent(config, load_prompts("default"), journal, "Fix it.", policy, helper)
+            agent = Agent(config, load_prompts(config), journal, "Fix it.", policy, helper)
             asyncio.run(agent.run(Workspace(world)))
         ours += [later - earlier for earlier, later in pairwise(world.times)]
         for exchange in journal.episode.exchanges[-_TIMED_TURNS::4]:

@@ -11,13 +11,12 @@ tasks:
 policy:
   backend: vllm  # With no policy.url, the job serves the model.
   model: Qwen/Qwen3-Coder-30B-A3B-Instruct  # published
-  api_key_env: POLICY_API_KEY  # So that the judge's key never goes to the policy's server.
+  api_key_env: POLICY_API_KEY
 context: {strategy: learned, window: 65536}
 limits: {steps: 100}
 judge:
-  model: gpt-5.5-codex  # published, as GPT-5.5-Codex; check the id with your provider
+  model: gpt-5.5  # ours: the published judge is GPT-5.5-Codex, which OpenAI's API does not list
   api: responses
-  # Set your judge's own. These are GPT-5.5's, in USD per million tokens, from LiteLLM 1.113.5.
-  prices: {input: 5, cached: 0.5, output: 30}
+  prices: {preset: gpt-5.5}  # With another judge, set its own.
   max_usd: 1000
 cluster: {tensor_parallel: 2}

@@ -6,6 +6,7 @@ tasks: {source: swe_bench_verified}
 policy:
   backend: vllm  # With no policy.url, the job serves the model.
   model: "???"
+  model_card: true  # ours: Qwen3-Coder, and what is trained from it, samples as its card says
 context: {window: 262144}
 limits: {steps: 250}
 prices: {preset: qwen3-coder-30b-a3b}

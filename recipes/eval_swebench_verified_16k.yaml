@@ -7,6 +7,7 @@ tasks: {source: swe_bench_verified}  # published
 policy:
   backend: vllm  # With no policy.url, the job serves the model.
   model: "???"
+  model_card: true  # ours: Qwen3-Coder, and what is trained from it, samples as its card says
 context:
   strategy: learned
   force_at: 16384  # published; ours: no prompt is longer, not even that for the summary

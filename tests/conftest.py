@@ -5,7 +5,17 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 from images import CALC_IMAGE, build_calc, own_daemon
-from support import PRACTICE, RULE_JUDGE, SMOLLM, needs, read_json, serving, shared
+from support import (
+    PRACTICE,
+    RULE_JUDGE,
+    SMOLLM,
+    needs,
+    read_json,
+    serving,
+    shared,
+    task_row,
+    write_rows,
+)
 from vocabulary import qwen_format
 
 from autocompact.cli import main
@@ -83,6 +93,30 @@ def serve():
 
         start.keys = []
         yield start
+
+
+@pytest.fixture
+def evaluate(tmp_path, serve):
+    """Runs an evaluation against a chat API, and gives the exit code and the requests.
+
+    Its answers are a function, as for `serve`, or a list whose last one repeats.
+    """
+    tasks, requests, answers = write_rows(tmp_path / "tasks.jsonl", task_row()), [], []
+
+    def answer(path, body):
+        requests.append({"path": path, **body})
+        response = answers.pop(0) if len(answers) > 1 else answers[0]
+        response = response(path, body) if callable(response) else response
+        return response if isinstance(response, tuple) else (200, response)
+
+    settings = [f"out={tmp_path}/run", f"tasks.source={tasks}", f"policy.url={serve(answer)}"]
+
+    def run(responses, *overrides):
+        answers[:], requests[:] = [responses] if callable(responses) else responses, []
+        words = ["run", "evaluate", *settings, "policy.backend=chat", "policy.model=m", *overrides]
+        return main(words), requests
+
+    return run
 
 
 @pytest.fixture

@@ -73,7 +73,8 @@ class TestOneServer:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(tmp_path_factory):
-        policy = {"backend": "vllm", "model": "practice_base"}
+        parser = ["--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder"]
+        policy = {"backend": "vllm", "model": "practice_base", "server_args": parser}
         settings = {"policy": policy, "context": {"window": WINDOW}, "cluster": {"device": "cpu"}}
         out = tmp_path_factory.mktemp("server")
         with pytest.MonkeyPatch.context() as patch:
@@ -92,7 +93,7 @@ class TestOneServer:
     @pytest.fixture
     async def sample(self, server):
         policy = PolicyConfig("vllm", "practice_base", f"{server.url}/v1")
-        sampler = VllmSampler(policy, server.variables["VLLM_API_KEY"])
+        sampler = VllmSampler(policy, key=server.variables["VLLM_API_KEY"])
         yield sampler.sample
         await sampler.close()
 
@@ -101,6 +102,24 @@ class TestOneServer:
         asked = [request(n, temperature=temperature, seed=n) for n in range(6)]
         for each, piece in zip(asked, await asyncio.gather(*map(sample, asked)), strict=True):
             assert_exact(model, each.prompt, piece.ids, piece.logprobs, temperature)
+
+    async def test_request_reaches_the_engine(self, server):
+        policy = PolicyConfig("vllm", "practice_base", f"{server.url}/v1", request={"top_k": 1})
+        sampler = VllmSampler(policy, key=server.variables["VLLM_API_KEY"])
+        assert (await sampler.sample(request(7, temperature=2))).logprobs == [0] * 12
+        await sampler.close()
+
+    def test_its_chat_api_takes_an_episode_with_two_compactions(
+        self, server, tmp_path, monkeypatch
+    ):
+        monkeypatch.setenv("ITS_KEY", server.variables["VLLM_API_KEY"])
+        words = [f"policy={{backend: chat, url: '{server.url}/v1', api_key_env: ITS_KEY}}"]
+        words += ["context={strategy: interval, every: 1, window: 2000}", "tasks.limit=4"]
+        words += ["policy.request={top_k: 1, seed: $seed}", f"out={tmp_path}"]
+        assert main(["run", "evaluate", *PRACTICE, *words]) == 0
+        episodes = list(read_episodes(tmp_path))
+        assert all(episode.grade and episode.exchanges[0].reply.calls for episode in episodes)
+        assert max(len(episode.compactions) for episode in episodes) >= 2
 
     async def test_a_seed_repeats_its_reply_and_a_prefix_is_cached(self, sample):
         seeds = 1, 1, 2**60

@@ -1,5 +1,6 @@
 # A hub model's cold start on one real task. test_smollm.py gives the task and the judge.
 job: sft
+edition: 1  # Its prompt is short, which spares this CPU a third of the tokens.
 tasks: {source: "???", allow_overlap: true}
 policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, template: hermes}
 context: {window: 1600, keep_turns: 0, reply_tokens: 80, summary_tokens: 32}

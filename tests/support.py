@@ -22,6 +22,7 @@ from autocompact.episode import Message, ToolCall
 from autocompact.grading.grader import Grader
 from autocompact.policies.tokens import Piece, TokenPolicy
 from autocompact.prompts import SUMMARY_HEADING
+from autocompact.runner.folder import read_episodes
 from autocompact.runner.runner import Attempt, Runner
 from autocompact.tasks.task import InlineFiles, Task
 
@@ -133,6 +134,15 @@ def read_json(path):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def the_arm(folder):
+    return read_json(folder / "run/summary.json")["arms"]["default"]
+
+
+def the_episode(folder):
+    [episode] = read_episodes(folder / "run")
+    return episode
 
 
 class Script:
@@ -265,6 +275,36 @@ def tiny_model(moe=False, vocabulary=32, seed=0, head_size=8):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     config = Qwen3MoeConfig(**shape, **experts, head_dim=head_size) if moe else LlamaConfig(**shape)
     return AutoModelForCausalLM.from_config(config)
+
+
+def model_of(kind, **more):
+    """A tiny model of one of transformers' architectures."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 32}
+    shape |= {"sliding_window": None, "initializer_range": 0.2, "pad_token_id": None}
+    if kind in ("mixtral", "gpt_oss", "deepseek_v3") or "moe" in kind:
+        shape |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+    if kind == "deepseek_v3" or "moe" in kind:
+        shape |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    if kind == "deepseek_v3" or kind.startswith(("glm4_moe", "glm_moe")):
+        shape |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    if kind in ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"):  # Latent attention.
+        del shape["head_dim"]
+        shape |= {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
+        shape |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    if kind == "glm_moe_dsa":
+        shape |= {"index_topk": 64, "index_head_dim": 8, "index_n_heads": 2}
+    if kind == "gpt_oss":
+        shape |= {"sliding_window": 4}
+    if kind == "qwen3_5_text":
+        shape |= {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+        shape |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        shape |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | more))
 
 
 def logprobs_of(model, prompt, reply, temperature):

@@ -9,39 +9,15 @@ from support import (
     Script,
     bash,
     chat_response,
-    read_json,
     read_lines,
     task_row,
+    the_arm,
     write_rows,
 )
 
 from autocompact.cli import main
 from autocompact.episode import ToolCall
 from autocompact.runner.folder import read_episodes
-
-
-@pytest.fixture
-def evaluate(tmp_path, serve):
-    """Runs the job against these answers; gives the exit code and the requests."""
-    tasks, requests, answers = write_rows(tmp_path / "tasks.jsonl", task_row()), [], []
-
-    def answer(path, body):
-        requests.append({"path": path, **body})
-        response = answers.pop(0) if len(answers) > 1 else answers[0]
-        return response if isinstance(response, tuple) else (200, response)
-
-    settings = [f"out={tmp_path}/run", f"tasks.source={tasks}", f"policy.url={serve(answer)}"]
-
-    def run(responses, *overrides):
-        answers[:], requests[:] = responses, []
-        words = ["run", "evaluate", *settings, "policy.backend=chat", "policy.model=m", *overrides]
-        return main(words), requests
-
-    return run
-
-
-def the_arm(folder):
-    return read_json(folder / "run/summary.json")["arms"]["default"]
 
 
 def test_vllm_gets_ids_and_every_sampling_field_and_its_ids_are_kept(evaluate, tmp_path, qwen):

@@ -1,14 +1,9 @@
-"""Cost, dependency, behaviour and intervals, against values worked out in other ways."""
+"""Cost, dependency, and behaviour, against values worked out in other ways."""
 
 import operator
-import random
 from itertools import takewhile
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 from support import COMPACT, FIX, SUBMIT, bash, play
 
 from autocompact.config import Config, PricesConfig
@@ -16,7 +11,6 @@ from autocompact.cost import ModelledCache
 from autocompact.episode import Message, ToolCall, Usage
 from autocompact.evaluate.arm import Arm
 from autocompact.evaluate.figures import measure
-from autocompact.evaluate.intervals import bootstrap, rate_interval
 from autocompact.evaluate.summary import summarize
 from autocompact.prompts import SUMMARY_HEADING
 
@@ -99,37 +93,3 @@ async def test_firings_that_track_the_threshold_are_flagged(tmp_path, qwen):
     assert not await flagged("varied", [10, 300, 600, 50, 450], force_at=3300)
     assert await flagged("late", [10, 600, 600, 50, 600], force_at=3300)
     assert await flagged("regular", [300, 310, 290, 305, 295])
-
-
-@given(st.integers(1, 500), st.floats(0, 1), st.integers(1, 3))
-def test_with_repeats_that_agree_the_interval_is_wilson_s_over_tasks(tasks, share, repeats):
-    solved = round(share * tasks)
-    wilson = stats.binomtest(solved, tasks).proportion_ci(method="wilson")
-    shares = [1] * solved + [0] * (tasks - solved)
-    assert rate_interval(shares, tasks * repeats) == pytest.approx(tuple(wilson), abs=1e-9)
-
-
-def test_the_interval_with_repeats_that_differ():
-    # A mean of 1/2 with a variance of 1/72 is worth 18 independent episodes.
-    shares = [0, 1] * 4 + [0.5] * 4
-    assert np.var(shares) / 12 == pytest.approx(1 / 72)
-    wilson = stats.binomtest(9, 18).proportion_ci(method="wilson")
-    assert rate_interval(shares, 24) == pytest.approx(tuple(wilson))
-
-
-def test_the_interval_covers_the_true_rate_when_tasks_differ():
-    draw, covered = np.random.default_rng(1), 0
-    for _ in range(2000):
-        shares = draw.binomial(3, draw.beta(0.3, 0.7, size=100)) / 3
-        low, high = rate_interval(shares.tolist(), 300)
-        covered += low <= 0.3 <= high
-    assert 0.935 < covered / 2000 < 0.965
-
-
-def test_the_bootstrap_agrees_with_scipy_s():
-    draw = random.Random(0)
-    columns = [[draw.choice([-3, -1, 0, 0, 0, 1, 2, 3]) / 3 for _ in range(500)]]
-    columns += [[draw.lognormvariate(0, 1) for _ in range(500)]]
-    for column, interval in zip(columns, bootstrap(columns), strict=True):
-        theirs = stats.bootstrap([column], np.mean, method="percentile", rng=5).confidence_interval
-        assert interval == pytest.approx(tuple(theirs), abs=0.03 * (theirs.high - theirs.low))

@@ -79,9 +79,10 @@ def test_an_evaluation_runs_against_llama_server(llama_server, tmp_path):
     words = [f"out={tmp_path}/run", f"tasks.source={tasks}", "limits.steps=5", "prices.input=1"]
     words += [f"policy={{backend: chat, model: smollm, url: '{llama_server}', temperature: 0.7}}"]
     words += ["context={window: 2048, reply_tokens: 64, summary_tokens: 48}", "concurrency=1"]
-    words += ["arms={plain: {}, forced: {context: {strategy: threshold, force_at: 1000}}}"]
+    words += ["arms={plain: {}, forced: {context: {strategy: threshold, force_at: 1500}}}"]
     words += ["arms.rubric.context={strategy: rubric, every: 3, backstop: 1, probe_tokens: 40}"]
     words += ["arms.guideline.context={strategy: guideline, history_tokens: 200}"]
+    words += ["arms.twice.context={strategy: interval, every: 2}", "policy.request.top_k=20"]
     words += ["compressor.reply_tokens=40"]
     assert main(["run", "evaluate", *words]) == 0
     for arm in read_json(tmp_path / "run/summary.json")["arms"].values():
@@ -92,4 +93,5 @@ def test_an_evaluation_runs_against_llama_server(llama_server, tmp_path):
         assert all(
             0 < usage.output <= 64 and usage.input + usage.output <= 2048 for usage in usages
         )
+        assert episode.start.arm != "twice" or len(episode.rewrites) >= 2
         assert any(exchange.reply.content or exchange.reply.calls for exchange in episode.exchanges)

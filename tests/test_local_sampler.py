@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 import torch
-from support import tiny_model
-from transformers import AutoModelForCausalLM, GPT2Config
+from support import model_of, tiny_model
+from transformers import AutoModelForCausalLM, GPT2Config, LogitsProcessorList
+from transformers.generation import logits_process
 
 from autocompact.config import LearnerConfig, PolicyConfig
 from autocompact.policies.local import LocalSampler
@@ -48,6 +49,28 @@ async def test_batched_cached_sampling_agrees_with_a_plain_pass(make, cache_toke
             prompt += piece.ids
 
     await asyncio.gather(*map(converse, range(8)))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss", "deepseek_v3", "glm4_moe"])
+async def test_other_architectures_agree_with_a_plain_pass(kind):
+    sampler = LocalSampler(model := model_of(kind), PolicyConfig())
+    asked = [request(n, [*range(1, 9 * n)], n, 12, 0.5) for n in (1, 2, 3)]
+    for each, piece in zip(asked, await asyncio.gather(*map(sampler.sample, asked)), strict=True):
+        expected = logprobs_of(model, each.prompt, piece.ids, 0.5)
+        assert piece.logprobs == pytest.approx(expected, abs=2e-4)
+
+
+async def test_request_s_fields_shape_the_draw_as_in_transformers():
+    fields = {"repetition_penalty": 1.5, "temperature": 2, "min_p": 0.1, "top_k": 9, "top_p": 0.8}
+    steps = LogitsProcessorList([logits_process.RepetitionPenaltyLogitsProcessor(1.5)])
+    steps += [logits_process.TemperatureLogitsWarper(2.0), logits_process.MinPLogitsWarper(0.1)]
+    steps += [logits_process.TopKLogitsWarper(9), logits_process.TopPLogitsWarper(0.8)]
+    sampler = LocalSampler(model := tiny_model(), PolicyConfig(request=fields))
+    piece, ids = await sampler.sample(request("s", [*range(1, 12)], max_tokens=20)), [*range(1, 12)]
+    for token, logprob in zip(piece.ids, piece.logprobs, strict=True):
+        scores = steps(torch.tensor([ids]), model(torch.tensor([ids])).logits[:, -1].detach())
+        assert logprob == pytest.approx(scores.log_softmax(-1)[0, token].item(), abs=2e-4)
+        ids.append(token)
 
 
 async def test_concurrent_episodes_share_passes_and_a_turn_reads_only_what_it_adds():

@@ -21,7 +21,7 @@ def test_smollm_learns_one_fix_with_a_compaction(tmp_path):
     taught = read_json(sft / "collect/summary.json")["arms"]["collect"]
     assert (taught["solved"], taught["compacted"]) == (1, 1)
 
-    words = [task, f"out={grpo}", "prompts=default", "limits.steps=2"]
+    words = [task, f"out={grpo}", "prompts=default", "edition=1", "limits.steps=2"]
     # At this temperature, some attempts slip.
     words += [f"policy={{model: {sft}/model, temperature: 1.2}}"]
     words += ["context={window: 1600, reply_tokens: 80, summary_tokens: 32}"]

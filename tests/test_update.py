@@ -9,8 +9,8 @@ from exact import exact_gradient, random_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import tiny_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from support import model_of, tiny_model
+from transformers import AutoModelForCausalLM
 
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
@@ -71,18 +71,6 @@ def test_fast_and_plain_paths_agree(seed, budget, moe, recompute, kept, blocks):
         )
 
 
-def model_of(kind, **more):
-    torch.manual_seed(0)
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
-    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 32}
-    if kind == "mixtral" or "moe" in kind:
-        shape |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
-    if "moe" in kind:
-        shape |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
-    shape |= {"sliding_window": None, "initializer_range": 0.2, "pad_token_id": None}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | more))
-
-
 @pytest.mark.parametrize("kind", PACKED_MODELS)
 def test_each_model_that_is_packed_keeps_its_gradient(kind, caplog):
     caplog.set_level("INFO")
@@ -90,13 +78,18 @@ def test_each_model_that_is_packed_keeps_its_gradient(kind, caplog):
         model_of(kind, tie_word_embeddings=kind == "qwen3"), random_batch(3, 9)
     )
     assert "shared prefixes" in caplog.text and "cpu attention in blocks" in caplog.text
-    assert ("grouped_mm experts" in caplog.text) == (kind == "mixtral" or "moe" in kind)
+    assert ("grouped_mm experts" in caplog.text) == (
+        kind in ("mixtral", "deepseek_v3") or "moe" in kind
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "more", "cause"),
     [
-        ("gemma2", {"sliding_window": 4}, "gemma2 is not among"),
+        ("olmo2", {}, "olmo2 is not among"),
+        ("gpt_oss", {}, "sliding window"),
+        ("qwen3_5_text", {}, "linear attention"),
+        ("glm_moe_dsa", {}, "sparse attention"),
         ("mistral", {"sliding_window": 4}, "sliding window"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rotary"),
     ],

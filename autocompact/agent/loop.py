@@ -1,7 +1,9 @@
 """The agent loop. Each move is chosen from the journal alone, so it can start at any entry."""
 
+import logging
 import time
 from contextlib import suppress
+from functools import cache
 
 from autocompact.agent import tools
 from autocompact.agent.reading import only_reads
@@ -26,12 +28,14 @@ from autocompact.episode import (
     Trigger,
     View,
 )
-from autocompact.errors import UserError
+from autocompact.errors import Rejected, WindowExceeded
 from autocompact.hashing import derive_seed
 from autocompact.journal import Journal
-from autocompact.policies.base import Policy, Reply, WindowExceeded, clip
+from autocompact.policies.base import Policy, Reply, clip
 from autocompact.policies.helper import Helper
 from autocompact.prompts import Prompts
+
+log = logging.getLogger(__name__)
 
 NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
 NOT_RUN = "Not run, because another call in this reply is invalid."
@@ -41,6 +45,11 @@ _DRAWS = 8  # For a reply that does not compact, where compaction is held off.
 
 class _OverBudget(Exception):
     """Ends a strategy's work in the middle."""
+
+
+@cache
+def _warn_of_window(window: int) -> None:
+    log.warning("the server refuses requests well below context.window=%d: lower it", window)
 
 
 class Agent:
@@ -81,7 +90,7 @@ class Agent:
                 await self._act(exchange.reply, workspace)
 
     async def _ask(self) -> None:
-        episode, window, settings = self._episode, self._window, self._config.context
+        episode, window = self._episode, self._window
         if reason := self._limit_reached():
             self._journal.commit(Stop(reason))
         elif episode.wants_compaction:
@@ -92,7 +101,7 @@ class Agent:
             await self._ask_for_summary(move or Summarize("forced"))
         else:
             room = window.ceiling - self._ruler.size(episode.context)
-            await self._call("action", episode.context, min(settings.reply_limit, room))
+            await self._call("action", episode.context, min(window.config.reply_limit, room))
 
     async def _consult(self) -> list[Message] | Summarize | None:
         """What the strategy makes of the latest step."""
@@ -108,7 +117,7 @@ class Agent:
         return None if move is None or [*move] == self._episode.context else state.checked(move)
 
     async def _ask_for_summary(self, move: Summarize) -> None:
-        settings, in_a_row = self._config.context, self._episode.compactions_in_a_row
+        settings, in_a_row = self._window.config, self._episode.compactions_in_a_row
         context = self._window.summary_context(self._episode.context, move.after)
         if in_a_row >= settings.compactions_in_a_row or (in_a_row and not context):
             self._journal.commit(Stop("compaction_loop"))
@@ -125,7 +134,7 @@ class Agent:
             return "step_limit"
         if limits.tokens and episode.output_tokens >= limits.tokens:
             return "token_limit"
-        return "time_limit" if episode.seconds >= limits.seconds else None
+        return "time_limit" if episode.command_seconds >= limits.seconds else None
 
     async def _call(
         self,
@@ -139,15 +148,32 @@ class Agent:
         seed = derive_seed(episode.start.seed, len(episode.exchanges) - episode.asides)
         if reason := self._limit_reached():  # A probe may have used up the tokens.
             self._journal.commit(Stop(reason))
-        elif context and (reply := await self._sample(purpose, context, max_tokens, seed)):
+            return
+        try:
+            reply = context and await self._sample(purpose, context, max_tokens, seed)
+        except WindowExceeded as error:
+            self._overflowed(self._ruler.size(context or ()) + max_tokens, error)
+            return
+        if context and reply:
             self._store(purpose, context, reply, trigger)
         else:
             self._journal.commit(Stop("window_full"))
 
+    def _overflowed(self, tokens: int, error: WindowExceeded) -> None:
+        """Make room after a server refused a request of so many tokens, by our estimate."""
+        if not self._episode.exchanges:
+            raise Rejected(f"the server has no room for the first request: {error}")
+        if tokens < 0.8 * self._config.context.window and not self._window.has_shrunk:
+            _warn_of_window(self._config.context.window)
+        if not self._window.shrink(tokens):
+            self._journal.commit(Stop("window_full"))
+
     async def _aside(self, purpose: Purpose, context: list[Message]) -> None:
         seed = derive_seed(self._episode.start.seed, "aside", len(self._episode.exchanges))
+        reply, most = None, self._config.context.probe_tokens
         if purpose == "probe":
-            reply = await self._sample(purpose, context, self._config.context.probe_tokens, seed)
+            with suppress(WindowExceeded):
+                reply = await self._sample(purpose, context, most, seed)
         else:
             reply = await self._compressor.reply(context, seed)
         if reply:
@@ -163,14 +189,9 @@ class Agent:
             max_tokens = min(max_tokens, most - self._episode.output_tokens)
         if max_tokens < 1:
             return None
-        try:
-            if purpose == "action":
-                return await self._action(context, max_tokens, seed)
-            return await self._session.reply(context, purpose, max_tokens, seed)
-        except WindowExceeded as error:
-            if self._ruler.size(context) + max_tokens < self._config.context.window * 0.8:
-                raise UserError(f"context.window is larger than the server's: {error}") from None
-            return None
+        if purpose == "action":
+            return await self._action(context, max_tokens, seed)
+        return await self._session.reply(context, purpose, max_tokens, seed)
 
     async def _action(self, context: list[Message], max_tokens: int, seed: int) -> Reply | None:
         if self._episode.must_compact:

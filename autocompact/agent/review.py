@@ -17,6 +17,7 @@ class Question(Struct, frozen=True):
     earlier_points: list[ReviewPoint | None]  # For each message of the context.
     proposal: Message
     point: ReviewPoint
+    sizes: list[int | None]  # For each message and the proposal: the tokens that its author saw.
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
@@ -44,6 +45,7 @@ def question(episode: Episode, exchange: Exchange, continuation_turns: int) -> Q
         point = "continuation"
     context = episode.resolve(exchange.call.context)
     points = {each.reply: each.review.point for each in episode.exchanges if each.review}
+    sizes = {each.reply: each.call.usage.input for each in episode.exchanges}
     return Question(
         episode=episode.start.id,
         turn=len(episode.exchanges),
@@ -52,4 +54,5 @@ def question(episode: Episode, exchange: Exchange, continuation_turns: int) -> Q
         earlier_points=[points.get(message) for message in context],
         proposal=exchange.reply,
         point=point,
+        sizes=[sizes.get(message) for message in (*context, exchange.reply)],
     )

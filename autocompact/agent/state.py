@@ -9,7 +9,6 @@ from autocompact.config import Config
 from autocompact.cost import payback_calls
 from autocompact.episode import ASIDES, Message, ProbeVerdict, Purpose, Ruling, split_turns
 from autocompact.errors import UserError
-from autocompact.formats.calls import without_thinking
 from autocompact.journal import Journal
 from autocompact.policies.base import Ruler
 from autocompact.policies.helper import Helper
@@ -60,7 +59,7 @@ class StepState:
 
     async def compress(self, instructions: str, text: str) -> str:
         answered = await self._call("compress", self._compressor.request(instructions, text))
-        return without_thinking(answered[1].content) if answered else ""
+        return answered[1].content.strip() if answered else ""
 
     async def _call(
         self, purpose: Purpose, context: list[Message]
@@ -79,7 +78,7 @@ class StepState:
         return self._episode.resolve(exchange.call.context)[-1], exchange.reply
 
     def checked(self, context: Sequence[Message]) -> list[Message]:
-        """A strategy's new context. A reply that it changed loses the ids of the old text."""
+        """A strategy's new context. A reply that it changed loses the record of the old text."""
         opening, turns = split_turns(context)
         fault = None
         if opening[:2] != self._episode.messages[:2]:
@@ -92,8 +91,8 @@ class StepState:
         if fault:
             raise UserError(f"{self._config.context.strategy} returned a context that {fault}")
         return [
-            structs.replace(message, ids=None, logprobs=None, versions=None)
-            if message.ids and self._episode.number(message) is None
+            structs.replace(message, ids=None, logprobs=None, versions=None, native=None)
+            if (message.ids or message.native) and self._episode.number(message) is None
             else message
             for message in context
         ]

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from autocompact.compaction import Strategy
-from autocompact.episode import Message, split_turns
+from autocompact.episode import CUT_OFF, Message, split_turns
 from autocompact.errors import UserError
-from autocompact.formats.calls import without_thinking
+from autocompact.formats.calls import split_at_call
 from autocompact.policies.base import Ruler, clip
 from autocompact.prompts import SUMMARY_HEADING, Prompts
+
+_SHRINK = 0.85
 
 
 class Window:
@@ -18,8 +20,25 @@ class Window:
     ) -> None:
         self._strategy, self._prompts, self._ruler = strategy, prompts, ruler
         self._opening = opening
-        self._config = config = strategy.config
-        self.forces = self._strategy.always_forces or config.force_at is not None
+        self.config, self.has_shrunk = strategy.config, False
+        self.forces = strategy.always_forces or self.config.force_at is not None
+        self._set_limits()
+
+    def shrink(self, refused: int) -> bool:
+        """Go on with a window below a request of `refused` tokens, which the server found too long.
+
+        Returns False if the strategy cannot summarize, so that the episode must end.
+        """
+        if not (self.forces or (self._strategy.offers_tool and not self._strategy.holds)):
+            return False
+        window = int(_SHRINK * min(self.config.window, refused))
+        self.config, self.has_shrunk = structs.replace(self.config, window=window), True
+        self.forces = True
+        self._set_limits()
+        return True
+
+    def _set_limits(self) -> None:
+        config, strategy = self.config, self._strategy
         # An action's input plus output stays below the ceiling, so a summary always has room.
         self.ceiling, request = config.window, 0
         if self.forces or self._strategy.offers_tool:
@@ -42,7 +61,7 @@ class Window:
             causes = {self._strategy.backstop: "backstop", self._threshold: "force_at"}
             key = causes.get(self.trigger, "window")
             raise UserError(
-                f"context.{key}={getattr(self._config, key)} leaves no room to work on {task}: "
+                f"context.{key}={getattr(self.config, key)} leaves no room to work on {task}: "
                 f"its prompt takes {size} tokens, and must stay under {max(self.trigger, 0)}"
             )
 
@@ -55,7 +74,7 @@ class Window:
 
     def with_usage(self, context: list[Message]) -> list[Message]:
         """Ends a new last message with how full the context is, if that is switched on."""
-        if not self._config.show_usage:
+        if not self.config.show_usage:
             return context
         note = f"\n[context: {self._ruler.size(context)} of {self.limit} tokens]"
         return [*context[:-1], structs.replace(context[-1], content=context[-1].content + note)]
@@ -65,13 +84,13 @@ class Window:
     ) -> list[Message] | None:
         """The live context, then the request for a summary. None if nothing can fit."""
         request = Message("user", "harness", self._prompts.summary_request)
-        if probe and self.fits([*context, *probe, request], self._config.summary_limit):
+        if probe and self.fits([*context, *probe, request], self.config.summary_limit):
             return [*context, *probe, request]
-        room = self._room(self._config.summary_limit)
+        room = self._room(self.config.summary_limit)
         turns = split_turns(context)[1]
         latest = turns[-1] if turns else []
         earlier = context[: len(context) - len(latest)]
-        cap = self._config.observation_limit
+        cap = self.config.observation_limit
         # The model has not seen the latest results yet, so cutting them rewrites nothing.
         while (excess := self._ruler.size([*earlier, *latest, request]) - room) > 0:
             if not latest:  # Where sizes are estimates, earlier turns may be too long as well.
@@ -85,11 +104,8 @@ class Window:
         self, context: Sequence[Message], seen: Sequence[Message], reply: Message
     ) -> list[Message] | None:
         """The context that follows a summary of `seen`, or None if the reply is not one."""
-        text = without_thinking(reply.content)
-        if reply.calls or text.startswith("<tool_call>") or not text.removeprefix(SUMMARY_HEADING):
+        if not (text := summary_in(reply)):
             return None
-        if not text.startswith(SUMMARY_HEADING):
-            text = f"{SUMMARY_HEADING}\n{text}"
         content = self._prompts.carried_summary.replace("{summary}", text)
         summary = Message("user", "compressor", content)
         known = set(seen)
@@ -107,7 +123,7 @@ class Window:
 
     def _room(self, max_tokens: int) -> int:
         """For the input of a request."""
-        return min(self._config.window - max_tokens, self._config.force_at or self._config.window)
+        return min(self.config.window - max_tokens, self.config.force_at or self.config.window)
 
     def _cut(self, message: Message, tokens: int) -> Message:
         if message.role != "tool":
@@ -122,6 +138,20 @@ class Window:
             Message("user", "harness", self._prompts.summary_request),
         ]
         return self._ruler.size(self._opening + asking) - self._ruler.size(self._opening)
+
+
+def summary_in(reply: Message) -> str | None:
+    """Return the summary in a reply, under its heading.
+
+    Text beside a call is more likely a remark on that call, so it needs the heading itself.
+    """
+    prose, written_call = split_at_call(reply.content)
+    text = prose.strip()
+    if reply.calls or written_call or reply.problem not in (None, CUT_OFF):
+        text = "".join(text.partition(SUMMARY_HEADING)[1:])
+    if not text.removeprefix(SUMMARY_HEADING) or text.startswith("<tool_call>"):
+        return None
+    return text if text.startswith(SUMMARY_HEADING) else f"{SUMMARY_HEADING}\n{text}"
 
 
 def calls_compact(reply: Message) -> bool:

@@ -20,7 +20,7 @@ _VERDICT_TOKENS = 500
 def estimate(config: Config) -> list[str]:
     """In words. It assumes no compaction, which would shorten the requests."""
     judge, episodes = config.judge, count_tasks(config.tasks)[0] * config.repeats
-    fixed = len(load_protocol(judge.protocol).text) // 4
+    fixed = len(load_protocol(config).text) // 4
     turns, reply = min(_TURNS, config.limits.steps), min(_VERDICT_TOKENS, judge.max_tokens)
     sizes = [
         fixed + min(config.context.window, _OPENING_TOKENS + turn * _TOKENS_PER_TURN)

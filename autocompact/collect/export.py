@@ -26,7 +26,7 @@ def _schema(json: Any) -> Any:
     function = pa.struct({"name": text, "arguments": json})
     call = pa.struct({"id": text, "type": text, "function": function})
     turn = {"role": text, "content": text, "tool_calls": pa.list_(call), "tool_call_id": text}
-    turn |= {"loss": pa.bool_(), "corrected": pa.bool_()}
+    turn |= {"loss": pa.bool_(), "corrected": pa.bool_(), "reasoning_content": text}
     columns = {"format": pa.int32(), "id": text, "task": text, "outcome": text}
     columns |= {"kinds": pa.list_(text), "messages": pa.list_(pa.struct(turn))}
     columns |= {"tools": pa.list_(json), "input_ids": pa.list_(pa.int32())}

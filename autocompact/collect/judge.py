@@ -1,8 +1,6 @@
 """Loads the judge that a recipe names, and holds its verdicts to the protocol."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol, cast
 
 from autocompact.agent.review import Question, Verdict
@@ -13,7 +11,8 @@ from autocompact.config import Config
 from autocompact.episode import Message, ReviewPoint
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.plugins import load_class
-from autocompact.policies.load import load_ruler
+from autocompact.policies.endpoint import OPENAI_KEY, read_key
+from autocompact.policies.load import load_ruler, takes_parallel_calls
 
 
 class Judge(Protocol):
@@ -57,18 +56,20 @@ def check_judge(config: Config) -> None:
     settings = config.judge
     if settings.rules:
         _load_class(settings.rules)
-    has_key = os.environ.get(settings.api_key_env, "").strip()
-    if settings.kind == "model" and not settings.url and not has_key:
-        raise UserError(f"the judge needs a key in {settings.api_key_env}, or a judge.url")
+    if settings.kind == "model" and not settings.url and not read_key(settings):
+        variable = settings.api_key_env or OPENAI_KEY
+        raise UserError(f"the judge needs a key in {variable}, or a judge.url")
 
 
 def load_judge(config: Config) -> Judge:
-    rules = Rules(config.context, load_ruler(config.policy).count)
+    rules = Rules(
+        config.context, load_ruler(config.policy).count, takes_parallel_calls(config.policy)
+    )
     if config.judge.rules:
         return CheckedRules(_load_class(config.judge.rules)(), rules)
     if config.judge.kind == "terminal":
-        return TerminalJudge(config.judge, rules)
-    return ModelJudge(config.judge, rules, Path(config.out))
+        return TerminalJudge(config, rules)
+    return ModelJudge(config, rules)
 
 
 def _load_class(place: str) -> type[RuleClass]:

@@ -8,47 +8,53 @@ from pathlib import Path
 import msgspec
 
 from autocompact.agent.review import Question, Verdict
-from autocompact.collect.apis import Answer, Request, ask_chat, ask_responses
 from autocompact.collect.ledger import NAME, Answered, Ledger
-from autocompact.collect.protocol import Rules
+from autocompact.collect.protocol import COMPACT, Rules
 from autocompact.collect.verdict_form import read_verdict, request_messages, verdict_schema
-from autocompact.config import JudgeConfig
+from autocompact.config import Config
 from autocompact.cost import price
-from autocompact.episode import Usage
-from autocompact.errors import InfrastructureError, Stopped, UserError
+from autocompact.episode import Message, Usage
+from autocompact.errors import InfrastructureError, Rejected, Stopped, UserError, WindowExceeded
 from autocompact.files import drop_cut_line
 from autocompact.hashing import digest
-from autocompact.policies.base import WindowExceeded
-from autocompact.policies.endpoint import Endpoint, Unanswered
+from autocompact.policies.client import Client
+from autocompact.policies.completion import Ask, Completion
+from autocompact.policies.endpoint import Unanswered
 from autocompact.prompts import load_protocol
 
 log = logging.getLogger(__name__)
-type _Result = Verdict | tuple[Answer | None, str]  # Or else what came, and its fault.
+type _Result = Verdict | tuple[Completion | None, str]  # Or else what came, and its fault.
 
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _AGAIN = "That was no valid verdict: {}. Rule again on the agent's last proposal."
 
 
 class ModelJudge:
-    def __init__(self, config: JudgeConfig, rules: Rules, run: Path) -> None:
-        self._config, self._rules = config, rules
-        self._protocol = load_protocol(config.protocol).text
-        self._endpoint = Endpoint(config)
-        self._ask = ask_chat if config.api == "chat" else ask_responses
-        self._ledger = Ledger(run, config.prices)
-        drop_cut_line(run / NAME)
+    def __init__(self, config: Config, rules: Rules) -> None:
+        self._config, self._rules = config.judge, rules
+        self._protocol, self._edition = load_protocol(config).text, config.edition
+        self._client = Client(config.judge, "judge")
+        self._ledger = Ledger(Path(config.out), config.judge.prices)
+        drop_cut_line(Path(config.out, NAME))
         self._flights: set[asyncio.Task[_Result]] = set()
 
     async def __call__(self, question: Question) -> Verdict:
+        if self._edition == 1:  # Its protocol gave no sizes.
+            question = msgspec.structs.replace(question, sizes=[None] * len(question.sizes))
         messages = request_messages(self._protocol, self._rules.context, question)
-        key = digest(question.episode, question.turn, messages)
+        key = digest(question.episode, question.turn, [message.as_chat() for message in messages])
         if stored := self._ledger.verdicts.get(key):
             return stored
-        schema = verdict_schema(question.tools)
-        request = Request(messages, schema, self._config.max_tokens, digest(question.episode))
+        request = Ask(
+            messages=messages,
+            max_tokens=self._config.max_tokens,
+            schema=verdict_schema(question.tools),
+            temperature=self._config.temperature,
+            reasoning_effort=self._config.reasoning_effort,
+            cache_key=digest(question.episode),
+        )
         for _ in range(self._config.attempts):
-            # A token is at least a byte, and JSON spells a message at more length than a template.
-            most = Usage(len(msgspec.json.encode([request.messages, schema])), request.max_tokens)
-            await self._wait_for_room(most)
+            await self._wait_for_room(most := self._most(request))
             number = self._ledger.send(question.episode, question.turn, key, most)
             flight = asyncio.create_task(self._send(number, request, question))
             self._flights.add(flight)
@@ -68,7 +74,15 @@ class ModelJudge:
         if self._flights:
             log.info("waiting for %d verdicts that are being paid for", len(self._flights))
         await asyncio.gather(*self._flights, return_exceptions=True)
-        await self._endpoint.close()
+        await self._client.close()
+
+    def _most(self, request: Ask) -> Usage:
+        """Return the most that a request can be charged."""
+        # A token is at least a byte, and JSON spells a message at more length than a template.
+        chats = [message.as_chat() for message in request.messages]
+        stated = [self._config.request.get(name) for name in _LIMIT_FIELDS]
+        limits = [request.max_tokens, *(limit for limit in stated if isinstance(limit, int))]
+        return Usage(len(msgspec.json.encode([chats, request.schema])), max(limits))
 
     async def _wait_for_room(self, most: Usage) -> None:
         """Requests under way count at their worst, so the cap is never passed."""
@@ -83,19 +97,22 @@ class ModelJudge:
                 )
             await asyncio.wait(self._flights, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _send(self, number: int, request: Request, question: Question) -> _Result:
+    async def _send(self, number: int, request: Ask, question: Question) -> _Result:
         try:
-            answer = await self._ask(self._endpoint, self._config, request)
+            answer = await self._client.complete(request)
         except Unanswered as error:
             return None, str(error)
         except (InfrastructureError, UserError, WindowExceeded) as error:
             self._ledger.add(Answered(number, Usage(0, 0)))  # A refusal costs nothing.
-            kind = InfrastructureError if isinstance(error, WindowExceeded) else type(error)
+            kind = Rejected if isinstance(error, WindowExceeded) else type(error)
             raise kind(f"the judge: {error}") from None
         try:
             if answer.ending != "stop":
                 raise ValueError(f"the reply ended early ({answer.ending})")
-            verdict = self._rules.checked(question, read_verdict(answer.text, question.point))
+            verdict = read_verdict(answer.message.content, question.point)
+            if self._edition == 1 and verdict.calls == COMPACT:  # Its compact() stood alone.
+                verdict = Verdict(verdict.reason, calls=COMPACT)
+            verdict = self._rules.checked(question, verdict)
         except ValueError as fault:
             self._ledger.add(Answered(number, answer.usage, fault=str(fault)))
             return answer, str(fault)
@@ -103,10 +120,11 @@ class ModelJudge:
         return verdict
 
 
-def _amended(request: Request, answer: Answer, fault: str) -> Request:
+def _amended(request: Ask, answer: Completion, fault: str) -> Ask:
     """Reasoning can use up the whole limit, so a cut reply gets twice the room."""
     if answer.ending == "length":
         return replace(request, max_tokens=2 * request.max_tokens)
-    reply = [{"role": "assistant", "content": answer.text}] if answer.text.strip() else []
-    advice = {"role": "user", "content": _AGAIN.format(fault)}
+    text = answer.message.content
+    reply = [Message("assistant", "judge", text)] if text.strip() else []
+    advice = Message("user", "harness", _AGAIN.format(fault))
     return replace(request, messages=[*request.messages, *reply, advice])

@@ -7,6 +7,7 @@ from autocompact.agent.review import Question, Verdict
 from autocompact.agent.tools import check_call
 from autocompact.config import ContextConfig
 from autocompact.episode import Message, ToolCall
+from autocompact.formats.calls import split_at_call
 from autocompact.prompts import SUMMARY_HEADING
 
 COMPACT = (ToolCall("compact"),)
@@ -24,9 +25,11 @@ def summary_text(parts: Mapping[str, str]) -> str:
 
 
 class Rules:
-    def __init__(self, context: ContextConfig, count: Callable[[str], int]) -> None:
-        """`count` measures text in the policy's tokens."""
-        self.context, self._count = context, count
+    def __init__(
+        self, context: ContextConfig, count: Callable[[str], int], parallel_calls: bool = True
+    ) -> None:
+        """`count` measures text in the policy's tokens. Some formats take no `parallel_calls`."""
+        self.context, self._count, self._parallel_calls = context, count, parallel_calls
 
     def checked(self, question: Question, verdict: Verdict) -> Verdict:
         """Raises ValueError for a breach. A correction that changes nothing is an approval."""
@@ -45,8 +48,10 @@ class Rules:
         else:
             limit = self.context.reply_limit
             _check_action(question, verdict)
+            if verdict.calls[1:] and not self._parallel_calls:
+                raise ValueError("this agent can make only one call in a reply")
         # Either would teach the policy a reply that it could never make.
-        if _CALL_TAG.search(verdict.content):
+        if _CALL_TAG.search(verdict.content) or split_at_call(verdict.content)[1]:
             raise ValueError("the text of a correction may hold no tool-call tag")
         values = [str(value) for call in verdict.calls for value in call.arguments.values()]
         if (size := sum(map(self._count, [verdict.content, *values]))) >= limit:
@@ -76,4 +81,5 @@ def _compacts(calls: tuple[ToolCall, ...]) -> bool:
 def _repeats(verdict: Verdict, proposal: Message) -> bool:
     calls = tuple(ToolCall(call.name, call.arguments) for call in proposal.calls)
     same_text = verdict.content == proposal.content or bool(calls and not verdict.content)
+    same_text |= calls == COMPACT  # The agent chose the moment itself, in its own words.
     return not proposal.problem and same_text and verdict.calls == calls

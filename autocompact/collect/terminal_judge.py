@@ -6,10 +6,10 @@ from multiprocessing.pool import ThreadPool
 
 from autocompact.agent.review import Question, Verdict
 from autocompact.collect.protocol import COMPACT, SUMMARY_PARTS, Rules, summary_text
-from autocompact.config import JudgeConfig
+from autocompact.config import Config
 from autocompact.episode import ToolCall
 from autocompact.errors import UserError
-from autocompact.files import find
+from autocompact.prompts import protocol_path
 from autocompact.report.results import spelled
 from autocompact.report.terminal import harmless
 
@@ -21,13 +21,13 @@ _MENUS = {
 
 
 class TerminalJudge:
-    def __init__(self, config: JudgeConfig, rules: Rules) -> None:
+    def __init__(self, config: Config, rules: Rules) -> None:
         self._rules = rules
         self._shown: tuple[str, list[str]] = "", []
         # Neither a daemon thread nor an unbuffered read holds up Ctrl-C.
         self._reader = ThreadPool(1)
         self._input = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
-        print(f"The protocol: {find(config.protocol, 'judge', '.md')}")
+        print(f"The protocol: {protocol_path(config)}")
 
     async def __call__(self, question: Question) -> Verdict:
         self._show(question)
@@ -52,7 +52,8 @@ class TerminalJudge:
             print(f"\n{'#' * 20} {question.episode}: the agent's whole context")
         for text in texts[len(shown) : -1]:
             print(harmless(text), end="\n\n")
-        print(harmless(f"== PROPOSAL ({question.point})\n{spelled(question.proposal)}"))
+        size = f"{question.sizes[-1]} of {self._rules.context.window} tokens"
+        print(harmless(f"== PROPOSAL ({question.point}), at {size}\n{spelled(question.proposal)}"))
         self._shown = question.episode, texts[:-1]
 
     async def _verdict(self, question: Question) -> Verdict:

@@ -11,10 +11,10 @@ from autocompact.config import ContextConfig
 from autocompact.episode import Message, ReviewPoint, ToolCall, ToolSchema
 
 Decision = Literal["keep", "compact", "revise_summary", "correct_action", "off_track"]
-type ChatMessage = dict[str, str]
 
 # What a server's tokenizer might take for a control token, such as <|im_end|> or </s>.
 _TAG_START = re.compile(r"<(?=[^\s<>]{1,40}>)")
+_FENCE = re.compile(r"\A```(?:json)?|```\Z")
 
 
 class _Ruling(msgspec.Struct, forbid_unknown_fields=True):
@@ -25,7 +25,7 @@ class _Ruling(msgspec.Struct, forbid_unknown_fields=True):
     calls: list[ToolCall] | None = None
 
 
-def request_messages(protocol: str, limits: ContextConfig, question: Question) -> list[ChatMessage]:
+def request_messages(protocol: str, limits: ContextConfig, question: Question) -> list[Message]:
     """A kept proposal is spelled the same in every later request, so they grow by appending."""
     setting = {
         "tools": [tool["function"] for tool in question.tools],
@@ -33,22 +33,25 @@ def request_messages(protocol: str, limits: ContextConfig, question: Question) -
         "summary_tokens": limits.summary_limit,
         "turns_carried": limits.keep_turns,
     }
-    seen = zip(question.context, question.earlier_points, strict=True)
+    messages = [*question.context, question.proposal]
+    points = [*question.earlier_points, question.point]
     return [
-        {"role": "system", "content": f"{protocol}\n{_as_json(setting)}"},
-        *(_entry(*each) for each in (*seen, (question.proposal, question.point))),
+        Message("system", "harness", f"{protocol}\n{_as_json(setting)}"),
+        *map(_entry, messages, points, question.sizes, strict=True),
     ]
 
 
-def _entry(message: Message, point: ReviewPoint | None) -> ChatMessage:
+def _entry(message: Message, point: ReviewPoint | None, size: int | None) -> Message:
     entry = {
         "role": message.role,
         "point": point,
+        "context_tokens": size,
+        "reasoning": message.reasoning,
         "text": message.content,
         "calls": [{"name": call.name, "arguments": call.arguments} for call in message.calls],
         "problem": message.problem,
     }
-    return {"role": "user", "content": _as_json({key: v for key, v in entry.items() if v})}
+    return Message("user", "harness", _as_json({key: v for key, v in entry.items() if v}))
 
 
 def _as_json(value: object) -> str:
@@ -84,7 +87,8 @@ def _exactly(**properties: object) -> dict[str, Any]:
 def read_verdict(text: str, point: ReviewPoint) -> Verdict:
     """Raises ValueError for anything but one clear decision."""
     try:
-        ruling = msgspec.json.decode(text, type=_Ruling)
+        # Anthropic's endpoint ignores the schema, and its models like to fence their JSON.
+        ruling = msgspec.json.decode(_FENCE.sub("", text.strip()), type=_Ruling)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise ValueError(f"it is not a verdict in JSON: {error}") from None
     decision, revises = ruling.decision, ruling.decision == "revise_summary"
@@ -99,5 +103,6 @@ def read_verdict(text: str, point: ReviewPoint) -> Verdict:
     if ruling.calls:
         calls = tuple(ToolCall(call.name, call.arguments) for call in ruling.calls)
         return Verdict(ruling.reason, (ruling.thought or "").strip(), calls)
-    calls = COMPACT if decision == "compact" else ()
-    return Verdict(ruling.reason, calls=calls, off_track=decision == "off_track")
+    if decision == "compact":
+        return Verdict(ruling.reason, (ruling.thought or "").strip(), COMPACT)
+    return Verdict(ruling.reason, off_track=decision == "off_track")

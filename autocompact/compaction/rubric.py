@@ -11,7 +11,6 @@ from autocompact.compaction.base import State, Strategy, Summarize
 from autocompact.config import ContextConfig
 from autocompact.episode import Message, ProbeVerdict
 from autocompact.files import find, read_settings
-from autocompact.formats.calls import without_thinking
 
 type Condition = Annotated[str, Meta(pattern=r"^[a-z][a-z_]*$")]
 _SHORTEST_QUOTE = 6
@@ -52,7 +51,7 @@ class RubricFile(Struct, forbid_unknown_fields=True):
         )
 
     def judge(self, reply: Message, trajectory: Sequence[Message]) -> ProbeVerdict:
-        text = without_thinking(reply.content)
+        text = reply.content
         verdicts = {
             said.lower() for said in re.findall(_line("verdict", "compress|continue"), text)
         }

@@ -11,6 +11,7 @@ from autocompact.episode import Message
 from autocompact.errors import UserError
 from autocompact.formats.chat import ChatFormat
 from autocompact.formats.encoder import ContextEncoder
+from autocompact.formats.reasoning import closes_reasoning, split_reasoning
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def encode(example: Example, chat: ChatFormat, corrections_only: bool = False) -
     if not (recorded and ids and mask):
         try:
             ids, mask = _tokenized(example, chat, corrections_only)
-        except (jinja2.TemplateError, TypeError, UnicodeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"{example.id} does not fit the chat template: {error}") from error
     trained = bytes(mask).rstrip(b"\0")
     return Encoded(example.id, example.task, array("i", ids[: len(trained)]), trained, recorded)
@@ -44,6 +45,10 @@ def _tokenized(
     for turn in example.messages:
         message = turn.as_message()
         if turn.role == "assistant":
+            if chat.has_reasoning and not message.reasoning:
+                opened = closes_reasoning(message.content) and chat.opens_reasoning
+                reasoning, answer = split_reasoning(message.content, opened)
+                message = structs.replace(message, content=answer, reasoning=reasoning)
             reply = chat.reply(message)
             message = structs.replace(message, ids=reply)
             mask += [0] * (encoder.size(context) - len(mask))

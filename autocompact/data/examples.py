@@ -1,11 +1,12 @@
 """The stored form of an SFT example, which other tools write too: `messages` and `tools`."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from autocompact.episode import FORMAT_VERSION, Message, ReviewPoint, ToolCall, ToolSchema
 from autocompact.errors import UserError
@@ -14,6 +15,7 @@ from autocompact.formats.calls import MalformedCall, json_arguments
 from autocompact.hashing import digest
 
 IN_RUN = "data/train.jsonl"
+_SWE_ID = re.compile(r"[\w.-]+?__[\w.-]+?-\d+")
 type Bit = Annotated[int, Meta(ge=0, le=1)]
 
 
@@ -37,13 +39,17 @@ class Turn(Struct, forbid_unknown_fields=True):
     tool_call_id: str | None = None
     loss: bool = False
     corrected: bool = False  # The judge wrote it.
+    reasoning_content: str | UnsetType = UNSET  # Unset, it is no part of the row or its hash.
 
     def as_message(self) -> Message:
         calls = tuple(
             ToolCall(call.function.name, json_arguments(call.function.arguments), call.id)
             for call in self.tool_calls or ()
         )
-        return Message(self.role, "harness", self.content, calls, self.tool_call_id)
+        reasoning = self.reasoning_content or ""
+        return Message(
+            self.role, "harness", self.content, calls, self.tool_call_id, reasoning=reasoning
+        )
 
 
 class Example(Struct, kw_only=True):
@@ -88,13 +94,22 @@ def read_examples(path: Path) -> Iterator[Example]:
         yield example
 
 
+def named_tasks(path: Path) -> set[str]:
+    """Return, in lower case, the ids of the tasks that the file's rows say they come from."""
+    names = set()
+    for row in (_fields(row) for _, row in read_rows(path) if isinstance(row, dict)):
+        names |= {str(row[key]) for key in ("task", "instance_id") if row.get(key)}
+        names |= set(_SWE_ID.findall(str(row.get("id", ""))[:200]))
+    return {name.lower() for name in names}
+
+
 def _example(row: Any) -> Example:
     fields = _fields(row)
     if isinstance(fields.get("format"), int) and fields["format"] != FORMAT_VERSION:
         raise ValueError(f"it has format {fields['format']}: upgrade autocompact to read it")
-    if not isinstance(fields.get("messages"), list):
+    if not isinstance(messages := _decoded(fields.get("messages")), list):
         raise ValueError("a row needs `messages`, a list")
-    fields["messages"] = [_turn(message) for message in fields["messages"]]
+    fields["messages"] = [_turn(_decoded(message)) for message in messages]
     tools = msgspec.convert(_decoded(fields.get("tools", [])), list[Any])
     fields["tools"] = [_without_nulls(_decoded(tool)) for tool in tools]
     fields["id"] = str(fields.get("id", ""))
@@ -113,6 +128,11 @@ def _turn(message: Any) -> dict[str, Any]:
     fields = _fields(message)
     fields["role"] = str(fields.get("role")).lower()
     fields.pop("name", None)
+    thoughts = [fields.pop(key, "") for key in ("reasoning_content", "reasoning", "thinking")]
+    if reasoning := next(filter(None, thoughts), None):
+        fields["reasoning_content"] = reasoning
+    if calls := fields.get("tool_calls"):
+        fields["tool_calls"] = _decoded(calls)
     if isinstance(parts := fields.get("content"), list):
         fields["content"] = "".join(part.text for part in msgspec.convert(parts, list[_TextPart]))
     # `weight` is the flag of OpenAI's fine-tuning files.
@@ -143,7 +163,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _decoded(value: Any) -> Any:
-    """Many data sets store their tools as JSON text."""
+    """Many data sets store their messages and tools as JSON text."""
     return msgspec.json.decode(value) if isinstance(value, str) else value
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from autocompact.agent.window import only_compacts
 from autocompact.episode import Compaction, Episode, Exchange, Step
-from autocompact.formats.calls import without_thinking
+from autocompact.formats.calls import split_at_call
 from autocompact.prompts import SUMMARY_HEADING
 
 Drop = Literal[
@@ -22,8 +22,9 @@ def reply_fault(exchange: Exchange) -> Drop | None:
     """Such a reply stays in the context, since later replies were made from it."""
     reply, result = exchange.reply, exchange.result
     if isinstance(result, Compaction):
-        text = without_thinking(reply.content)
-        whole = result.accepted and not reply.problem and text.startswith(SUMMARY_HEADING)
+        calls = reply.calls or split_at_call(reply.content)[1]
+        has_heading = reply.content.lstrip().startswith(SUMMARY_HEADING)
+        whole = result.accepted and has_heading and not (reply.problem or calls)
         return None if whole else "malformed_summary"
     return None if isinstance(result, Step) and not result.invalid else "malformed_request"
 

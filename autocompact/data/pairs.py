@@ -8,7 +8,6 @@ import msgspec
 from autocompact.data.examples import IN_RUN, Example, Turn
 from autocompact.episode import Episode
 from autocompact.files import atomic_folder
-from autocompact.formats.calls import without_thinking
 
 
 def write_pairs(run: Path, episodes: Iterable[Episode]) -> int:
@@ -27,7 +26,7 @@ def _pairs(episode: Episode) -> Iterator[Example]:
     shown = {m.content for context in contexts for m in context if m.author == "compressor"}
     for number, exchange in enumerate(episode.exchanges, 1):
         call, reply = exchange.call, exchange.reply
-        text = without_thinking(reply.content)
+        text = reply.content.strip()
         is_whole = call.purpose == "compress" and text and not reply.problem
         if is_whole and any(text in content for content in shown):
             asked = [Turn(m.role, m.content) for m in episode.resolve(call.context)]

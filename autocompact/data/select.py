@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+from msgspec import UNSET
+
 from autocompact.agent.window import calls_compact
 from autocompact.data.examples import Call, Example, Function, Turn
 from autocompact.data.filters import Drop, reply_fault, segment_fault
@@ -95,4 +97,5 @@ def _turns(messages: Sequence[Message], trained: set[Message]) -> Iterator[Turn]
         unanswered = [call.id for call in calls] or unanswered
         answers = unanswered.pop(0) if message.role == "tool" else None
         loss, corrected = message in trained, message.author == "judge"
-        yield Turn(message.role, message.content, calls or None, answers, loss, corrected)
+        parts = message.role, message.content, calls or None, answers, loss, corrected
+        yield Turn(*parts, reasoning_content=message.reasoning or UNSET)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from autocompact.config import PricesConfig
 from autocompact.evaluate.figures import Figures
@@ -23,6 +24,12 @@ class Arm:
     @property
     def graded(self) -> list[Figures]:
         return [episode for episode in self.episodes if episode.outcome != "error"]
+
+    @cached_property
+    def whole_tasks(self) -> set[str]:
+        """The tasks of which every planned episode has its grade."""
+        counts = Counter(episode.task for episode in self.graded)
+        return {task for task, count in self.planned.items() if counts[task] == count}
 
     def shares(self, succeeded: Measure) -> dict[str, float]:
         """For every task. An error, or an episode that has not run, is no success."""

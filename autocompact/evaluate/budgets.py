@@ -1,12 +1,24 @@
 """Where a budget would have stopped an episode. The agent never learns its budget, so an episode
 under a smaller one is a beginning of the whole."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import floor, log10
+from pathlib import Path
+
+from msgspec import Struct
 
 from autocompact.config import Config
-from autocompact.episode import Episode, Grade, Interim, Step
+from autocompact.cost import Meter
+from autocompact.episode import FORMAT_VERSION, Episode, Grade, Interim, Step
+from autocompact.files import read_json, write_json
+from autocompact.runner.folder import read_episodes, read_manifest
+
+PUBLISHED = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # In USD, from arXiv 2610.02163.
+_FILE = "budgets.json"
+_SCALES = ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,))  # The finest that gives few enough is used.
+_MOST = 10  # Each budget can take a grading for each episode.
 
 
 @dataclass(frozen=True)
@@ -18,11 +30,47 @@ class BudgetStop:
     verdict: Grade | Interim | None  # None until the patch is graded.
 
 
-def budgets_of(config: Config, arm: Config) -> list[float]:
+class _Chosen(Struct):
+    format: int
+    budgets: list[float]
+
+
+def budgets_of(run: Path, config: Config, arm: Config) -> list[float]:
     """What lies past an arm's own `limits.usd` was never run."""
     if config.job != "evaluate" or not arm.prices.are_set:
         return []
-    return sorted({usd for usd in config.evaluation.budgets if usd <= (arm.limits.usd or usd)})
+    budgets: Sequence[float] | None = config.evaluation.budgets
+    if budgets is None:
+        budgets = read_json(run / _FILE, _Chosen).budgets if (run / _FILE).exists() else PUBLISHED
+    return sorted({usd for usd in budgets if usd <= (arm.limits.usd or usd)})
+
+
+def record_budgets(config: Config) -> None:
+    """Choose the default budgets once the episodes' costs are known, and store them."""
+    run = Path(config.out)
+    if config.evaluation.budgets is not None:
+        return
+    manifest, costs = read_manifest(run), []
+    for arm in manifest.identity:
+        if (settings := manifest.settings(arm)).prices.are_set:
+            costs += [Meter(e, settings).total() for e in read_episodes(run, arm, True) if e.grade]
+    write_json(run / _FILE, _Chosen(FORMAT_VERSION, sorted({*PUBLISHED, *spanning(costs)})))
+
+
+def spanning(costs: Sequence[float]) -> list[float]:
+    """Return round budgets from below the cheapest episode to the dearest.
+
+    They come from one scale, so that two runs have budgets in common.
+    """
+    if not (paid := [cost for cost in costs if cost > 0]):
+        return []
+    powers = range(floor(log10(min(paid))) - 1, floor(log10(max(paid))) + 2)
+    for steps in _SCALES:
+        scale = [float(f"{step}e{power}") for power in powers for step in steps]
+        found = scale[bisect_left(scale, min(paid)) - 1 : bisect_left(scale, max(paid)) + 1]
+        if len(found) <= _MOST:
+            break
+    return found
 
 
 def stops(episode: Episode, spent: Sequence[float], budgets: Sequence[float]) -> list[BudgetStop]:

@@ -23,6 +23,7 @@ class Figures:
     task: str
     member: int
     outcome: Outcome
+    failed: bool  # An episode without a grade either stands at a failure, or has not ended.
     official: bool
     reason: str
     steps: int
@@ -57,6 +58,7 @@ def measure(episode: Episode, config: Config, budgets: Sequence[float] = ()) -> 
         task=episode.start.task,
         member=episode.start.member,
         outcome=episode.outcome,
+        failed=not episode.grade and bool(episode.failure),
         official=bool(episode.grade and episode.grade.official),
         reason=episode.reason or "unfinished",
         steps=episode.steps,

@@ -1,4 +1,4 @@
-"""95% intervals. The task is the unit: its repeats are not independent of each other."""
+"""95% intervals and tests. The task is the unit: its repeats are not independent of each other."""
 
 from collections.abc import Sequence
 from math import sqrt
@@ -7,41 +7,107 @@ from typing import Any
 
 import numpy as np
 
-_Z = NormalDist().inv_cdf(0.975)
+LEVEL = 0.05
+_Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 _RESAMPLES = 10_000
 _DRAWS_AT_ONCE = 2_000_000
+_STEPS = 60  # Of the largest difference. It is exact for up to six repeats.
+_MOST_EXACT = 2000  # Tasks that differ. Beyond that, the normal curve is as good.
+_FEWEST_TASKS = 6  # With fewer, no result is as rare as LEVEL.
+_JUST = 1e-9
 type Interval = tuple[float, float]
+type Estimate = dict[str, Any]
 
 
 def rate_interval(shares: Sequence[float], episodes: int) -> Interval:
-    """Wilson's, from each task's share of successes. The sample counts as so many independent
-    episodes as would vary as much: at least one for each task, and at most all."""
+    """Return Wilson's interval for a rate, from each task's share of successes.
+
+    The sample counts as so many independent episodes as would vary as much: at least one for each
+    task, and at most all. The continuity correction keeps the level with few tasks.
+    """
     rate, tasks = fmean(shares), len(shares)
-    variance = fmean((share - rate) ** 2 for share in shares) / tasks
+    spread = sum((share - rate) ** 2 for share in shares)
+    variance = spread / tasks / max(1, tasks - 1)
     size = max(tasks, min(episodes, rate * (1 - rate) / variance)) if variance else tasks
-    middle = rate + _Z**2 / (2 * size)
-    reach = _Z * sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2))
-    scale = 1 + _Z**2 / size
-    return max(0.0, (middle - reach) / scale), min(1.0, (middle + reach) / scale)
+
+    def end(side: int) -> float:
+        if not 0 < (corrected := rate + side / (2 * size)) < 1:
+            return float(side > 0)
+        reach = _Z * sqrt(corrected * (1 - corrected) / size + _Z**2 / (4 * size**2))
+        return (corrected + _Z**2 / (2 * size) + side * reach) / (1 + _Z**2 / size)
+
+    return end(-1), end(1)
 
 
-def estimates(columns: Sequence[Sequence[float]]) -> list[dict[str, Any]]:
-    """Each column's mean and interval. One task shows no spread, so it gives no interval."""
-    intervals = bootstrap(columns) if len(columns[0]) > 1 else [None] * len(columns)
-    return [{"mean": fmean(c), "interval": i} for c, i in zip(columns, intervals, strict=True)]
+def rate_estimate(shares: Sequence[float]) -> Estimate:
+    within = [min(1.0, max(0.0, share)) for share in shares]  # An estimated share may lie outside.
+    return {"mean": fmean(shares), "interval": rate_interval(within, len(within))}
 
 
-def bootstrap(columns: Sequence[Sequence[float]]) -> list[Interval]:
-    """The percentile interval of each column's mean. All have one value for each task."""
-    return percentiles(resampled_means(columns))
+def rate_difference(differences: Sequence[float]) -> Estimate:
+    """Estimate a difference of rates from each task's own, which lies between -1 and 1.
+
+    The interval is Bonett and Price's, which adds one task won and one lost.
+    """
+    padded = np.array([*differences, -1, 1], float)
+    middle, reach = float(padded.mean()), _Z * float(padded.std()) / sqrt(len(padded))
+    interval = max(-1.0, middle - reach), min(1.0, middle + reach)
+    return _tested(differences, interval if differences[1:] else None)
+
+
+def cost_difference(differences: Sequence[float]) -> Estimate:
+    """Estimate a difference with no bounds, by the means of random halves of the tasks.
+
+    That is Hartigan's interval, which inverts the test in `paired_p`.
+    """
+    if len(differences) < _FEWEST_TASKS:
+        return _tested(differences, None)
+    values, random, means = np.array(differences), np.random.default_rng(0), []
+    for count in _batches(len(values)):
+        chosen = random.integers(2, size=(count, len(values)), dtype=bool)
+        chosen = chosen[chosen.any(1)]
+        means.append(chosen @ values / chosen.sum(1))
+    return _tested(differences, percentiles(np.concatenate(means)[:, None])[0])
+
+
+def _tested(differences: Sequence[float], interval: Interval | None) -> Estimate:
+    """The exact test decides whether the interval holds zero, so the two never disagree."""
+    mean, p = fmean(differences), paired_p(differences)
+    if interval:
+        low, high = min(interval[0], mean), max(interval[1], mean)
+        if p > LEVEL:
+            interval = min(low, 0.0), max(high, 0.0)
+        else:
+            interval = (max(low, _JUST), high) if mean > 0 else (low, min(high, -_JUST))
+    return {"mean": mean, "interval": interval, "p": p}
+
+
+def paired_p(differences: Sequence[float]) -> float:
+    """Return the chance of so large a sum if each task's difference could have had either sign.
+
+    With one episode for each task, this is McNemar's exact test.
+    """
+    values = np.array(differences, float)
+    if (largest := np.abs(values).max()) < _JUST:
+        return 1.0
+    steps = np.rint(values / largest * _STEPS).astype(int)
+    steps = steps[steps != 0] // np.gcd.reduce(steps)
+    if len(steps) > _MOST_EXACT:
+        return 2 * NormalDist().cdf(-abs(steps.sum()) / sqrt((steps**2).sum()))
+    # The distribution of the positive steps' sum, as a product of Fourier transforms.
+    size = np.abs(steps).sum() + 1
+    angles, transform = -2j * np.pi * np.fft.rfftfreq(size), 1
+    for step, count in zip(*np.unique(np.abs(steps), return_counts=True), strict=True):
+        transform = transform * ((1 + np.exp(angles * step)) / 2) ** count
+    smaller = min(steps[steps > 0].sum(), -steps[steps < 0].sum())
+    return float(np.clip(2 * np.fft.irfft(transform, size)[: smaller + 1].sum(), 0, 1))
 
 
 def resampled_means(columns: Sequence[Sequence[float]]) -> Any:
+    """Return each column's mean in each bootstrap sample of the tasks."""
     values, random = np.array(columns, float).T, np.random.default_rng(0)
     tasks, means = len(values), []
-    at_once = max(1, _DRAWS_AT_ONCE // tasks)
-    for done in range(0, _RESAMPLES, at_once):
-        count = min(at_once, _RESAMPLES - done)
+    for count in _batches(tasks):
         drawn = random.integers(tasks, size=(count, tasks)) + tasks * np.arange(count)[:, None]
         times = np.bincount(drawn.ravel(), minlength=count * tasks).reshape(count, tasks)
         means.append(times @ values / tasks)
@@ -49,5 +115,11 @@ def resampled_means(columns: Sequence[Sequence[float]]) -> Any:
 
 
 def percentiles(resamples: Any) -> list[Interval]:
-    low, high = np.quantile(resamples, [0.025, 0.975], axis=0).tolist()
+    low, high = np.quantile(resamples, [LEVEL / 2, 1 - LEVEL / 2], axis=0).tolist()
     return list(zip(low, high, strict=True))
+
+
+def _batches(tasks: int) -> list[int]:
+    """Return how many resamples to draw at a time, so that memory stays bounded."""
+    at_once = max(1, _DRAWS_AT_ONCE // tasks)
+    return [min(at_once, _RESAMPLES - done) for done in range(0, _RESAMPLES, at_once)]

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def grade_the_rest(config: Config, tasks: Sequence[Task]) -> None:
     """After the episodes, so that no GPU waits for it."""
-    if config.evaluation.budgets or config.evaluation.gold:
+    if config.evaluation.budgets != () or config.evaluation.gold:
         record_gold(Path(config.out), dict(where_they_run(config, tasks, _grade_tasks)))
 
 
@@ -51,7 +51,7 @@ def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[tuple[str, bool]
     async def grade_task(task: Task) -> None:
         for journal, calls, patch in _ungraded(config, arms, task):
             if found := await grade(task, patch):
-                journal.commit(Interim(calls, found.resolved, found.official))
+                journal.commit(Interim(calls, found.resolved, found.official, found.grader))
         has_gold = task.id in unknown and task.gold_patch.strip()
         if has_gold and (found := await grade(task, task.gold_patch.encode())):
             gold.append((task.id, found.official))
@@ -66,7 +66,7 @@ def _ungraded(
     config: Config, arms: dict[str, Config], task: Task
 ) -> Iterator[tuple[Journal, int, bytes]]:
     for arm, settings in arms.items():
-        budgets = budgets_of(config, settings)
+        budgets = budgets_of(Path(config.out), config, settings)
         for repeat in range(config.repeats if budgets else 0):
             path = journal_path(Path(config.out), episode_id(arm, task.id, repeat))
             if (episode := read_episode(path, skim=True)) and episode.grade:

@@ -21,14 +21,19 @@ _ONE_LENGTH = 0.1  # The deviation of the firings' lengths, over their mean.
 
 
 def summarize(arm: Arm) -> dict[str, Any]:
-    """Solve rates are over all planned episodes, and the other figures over the graded ones."""
-    graded = arm.graded
+    """Solve rates are over all planned episodes, and the other figures over the graded ones.
+
+    While grades are missing, a solve rate is therefore a lower bound.
+    """
+    graded, planned = arm.graded, sum(arm.planned.values())
+    errors, solved = sum(e.failed for e in arm.episodes), sum(e.official for e in graded)
     return {
         "episodes": len(arm.episodes),
-        "errors": len(arm.episodes) - len(graded),
-        "not_run": sum(arm.planned.values()) - len(arm.episodes),
+        "errors": errors,
+        "not_run": planned - len(graded) - errors,
         "tasks": len(arm.planned),
         **rate("solved", arm, arm.solved()),
+        "solved_at_most": (solved + planned - len(graded)) / planned,
         "solved_strict": _overall(arm, arm.shares(lambda e: e.outcome == "resolved")),
         **_scores(arm),
         "gold_fails": arm.gold_fails,

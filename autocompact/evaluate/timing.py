@@ -10,7 +10,14 @@ import numpy as np
 from msgspec import Struct
 
 from autocompact.evaluate.behaviour import Phase
-from autocompact.evaluate.intervals import estimates, percentiles, resampled_means
+from autocompact.evaluate.intervals import (
+    Estimate,
+    cost_difference,
+    percentiles,
+    rate_difference,
+    rate_estimate,
+    resampled_means,
+)
 
 TIMING = "timing.json"
 _LENGTH_BINS = 6
@@ -69,7 +76,7 @@ def summarize_timing(
     oracle = _by_task((t.task, _scored(t, [_best([t], half) for half in _HALVES])) for t in trunks)
     step = _best(trunks, slice(None))  # In hindsight, which can only understate the headroom.
     fixed = arms.get(fixed_arm or "") or _by_task((t.task, _scored(t, [step] * 2)) for t in trunks)
-    headroom = _estimate({task: oracle[task] - fixed[task] for task in oracle})
+    headroom = _estimate({task: oracle[task] - fixed[task] for task in oracle}, rate_difference)
     width = max((point.tokens for _, point in points), default=0) // _LENGTH_BINS + 1
     summary = {
         "tasks": len(oracle),
@@ -143,8 +150,12 @@ def _value(points: Sequence[tuple[str, Point]]) -> dict[str, Any]:
         "destroyed": lambda p: fmean(a < b for a, b in product(p.compact.solved, p.go_on.solved)),
         "by_chance": lambda p: fmean(a < b for a, b in permutations(p.go_on.solved, 2)),
     }
+    methods = {"solved": rate_difference, "cost_usd": cost_difference}
     return {"points": len(points)} | {
-        name: _estimate(_by_task((task, figure(point)) for task, point in points))
+        name: _estimate(
+            _by_task((task, figure(point)) for task, point in points),
+            methods.get(name, rate_estimate),
+        )
         for name, figure in figures.items()
     }
 
@@ -156,5 +167,7 @@ def _by_task(values: Iterable[tuple[str, float]]) -> dict[str, float]:
     return {task: fmean(found) for task, found in listed.items()}
 
 
-def _estimate(by_task: ByTask) -> dict[str, Any] | None:
-    return estimates([[*by_task.values()]])[0] if by_task else None
+def _estimate(
+    by_task: ByTask, method: Callable[[Sequence[float]], Estimate] = rate_estimate
+) -> Estimate | None:
+    return method([*by_task.values()]) if by_task else None

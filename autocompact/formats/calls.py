@@ -1,4 +1,8 @@
-"""Tool calls in a reply's text: Qwen3-Coder's XML and Hermes JSON."""
+"""Tool calls in an answer's text: Qwen's XML and Hermes JSON.
+
+These two parsers are ours because those of `renderers` and vLLM end a value at the first closing
+tag inside it, and would run the shortened command.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +12,7 @@ import msgspec
 
 from autocompact.episode import ToolCall, ToolSchema
 
-type Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
+type TextParser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[ToolCall]]]
 
 JSON_TYPES: dict[str, Any] = {
     "string": str,
@@ -41,8 +45,7 @@ _HERMES_FORM = 'Write each call as <tool_call>{"name": ..., "arguments": {...}}<
 def parse_xml(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
     """The reply's prose and its calls. An unclear reply raises, so that no part of it runs."""
     fields = {t["function"]["name"]: t["function"]["parameters"]["properties"] for t in tools}
-    prose, calls, position = [], [], after_thinking(text)
-    thinking = text[:position]
+    prose, calls, position = [], [], 0
     while function := _FUNCTION.search(text, position):
         prose.append(text[position : function.start()])
         name = function[1].strip()
@@ -52,7 +55,7 @@ def parse_xml(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCal
     # A closing tag left over after a call means that a value may have ended too early.
     if any(map(_STRAY_TAG.search, prose[1:] if calls else prose)):
         raise MalformedCall(f"A tool-call tag stands outside any complete call. {_XML_FORM}")
-    return (thinking + "".join(prose)).strip(), calls
+    return "".join(prose).strip(), calls
 
 
 def _xml_arguments(text: str, position: int, fields: dict[str, Any]) -> tuple[dict[str, Any], int]:
@@ -94,8 +97,7 @@ _HERMES_BODY = re.compile(r'((?:"(?:[^"\\]|\\.)*+"|[^"<])*+)(?:</tool_call>|\Z)'
 
 
 def parse_hermes(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
-    prose, calls, position = [], [], after_thinking(text)
-    thinking = text[:position]
+    prose, calls, position = [], [], 0
     while start := _HERMES_START.search(text, position):
         prose.append(text[position : start.start()])
         body = _HERMES_BODY.match(text, start.end())
@@ -107,28 +109,30 @@ def parse_hermes(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[Tool
             raise MalformedCall(f"A call cannot be read: {error}. {_HERMES_FORM}") from None
         calls.append(ToolCall(call.name, json_arguments(call.arguments)))
         position = body.end()
-    return (thinking + "".join(prose) + text[position:]).strip(), calls
+    return ("".join(prose) + text[position:]).strip(), calls
 
 
-def json_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
-    if isinstance(arguments, dict):
-        return arguments
+def json_arguments(arguments: Any) -> dict[str, Any]:
+    """Read a call's arguments: an object, the JSON text of one, or nothing."""
     try:
-        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+        if isinstance(arguments, str):
+            arguments = msgspec.json.decode(arguments.strip() or "{}")
+        return msgspec.convert({} if arguments is None else arguments, dict[str, Any])
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise MalformedCall(f"A call's arguments must be a JSON object: {error}.") from None
 
 
-def after_thinking(text: str) -> int:
-    """A call that the model only mulls over must not run."""
-    if not text.lstrip().startswith("<think>"):
-        return 0
-    end = text.find("</think>")
-    return len(text) if end < 0 else end + len("</think>")
+# How a call opens in each family. In backquotes or quotes, it is only being talked about.
+_WRITTEN_CALL = re.compile(
+    r"""(?<![`'"])(?:<tool_call>\s*(?:\{|<function=|[\w.-]+\s*<(?:arg_key|/tool_call)>)"""
+    r"|^[ \t]*<function=|\[TOOL_CALLS\]|<\uff5c(?:DSML|tool.calls.begin)|<minimax:tool_call>"
+    r"|<\|tool_calls_section_begin\|>|<\|python_tag\|>|\bto=functions\.\w"
+    r"""|^\{"name": *"[\w.-]+", *"(?:parameters|arguments)":)""",
+    re.MULTILINE,
+)
 
 
-def without_thinking(text: str) -> str:
-    return text[after_thinking(text) :].strip()
-
-
-PARSERS: tuple[Parser, ...] = (parse_xml, parse_hermes)
+def split_at_call(text: str) -> tuple[str, str]:
+    """Return the text before the first call that is written out in it, and the rest."""
+    start = call.start() if (call := _WRITTEN_CALL.search(text)) else len(text)
+    return text[:start], text[start:]

@@ -51,5 +51,4 @@ class ContextEncoder:
         if first.role != "assistant":
             return self._chat.opening(messages, self._tools)
         reply = self._chat.reply(first) if first.ids is None else first.ids
-        closing = [] if reply[-1:] == [self._chat.end_id] else [self._chat.end_id]
-        return [*reply, *closing, *self._chat.after_reply(messages[1:])]
+        return [*reply, *self._chat.after_reply(first, messages[1:], reply[-1])]

@@ -26,6 +26,7 @@ from autocompact.tasks.official import END, START, as_run, grading
 from autocompact.tasks.patches import Change, join_patch, paths_of, split_patch, without
 from autocompact.tasks.task import Task
 
+VERSION = 1  # Each grade stores it. Raise it with any change that can alter a verdict.
 _LOG_BYTES = 64 << 20
 _STORED_CHARACTERS = 8000
 _STORED_NAMES = 20
@@ -61,6 +62,9 @@ class Grader:
         return digest(task, content, self._limits, self._timeout, rules)
 
     async def grade(self, task: Task, patch: bytes) -> Grade:
+        return msgspec.structs.replace(await self._cached(task, patch), grader=VERSION)
+
+    async def _cached(self, task: Task, patch: bytes) -> Grade:
         if len(patch) > PATCH_BYTES:
             return Grade(False, f"The patch is larger than {PATCH_BYTES >> 20} MiB.")
         if not self._cache:
@@ -69,7 +73,7 @@ class Grader:
         path = self._cache / key[:2] / f"{key}.json"
         async with self._locks.setdefault(key, asyncio.Lock()):
             if not path.exists():
-                grade = await self._grade(task, patch)
+                grade = msgspec.structs.replace(await self._grade(task, patch), grader=VERSION)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, msgspec.json.encode(grade))
             return msgspec.json.decode(path.read_bytes(), type=Grade)

@@ -12,6 +12,7 @@ from autocompact.data.examples import find_examples
 from autocompact.errors import UserError
 from autocompact.evaluate.difficulty import check_other_run
 from autocompact.files import find, find_model
+from autocompact.policies.request import check_request, check_sampler_request
 from autocompact.prompts import load_prompts, load_protocol
 from autocompact.recipe import Job
 from autocompact.tasks.sources import find_source
@@ -94,7 +95,7 @@ def _serves(config: Config) -> bool:
 
 
 def _check_job(config: Config, coming: Collection[Path]) -> None:
-    load_prompts(config.prompts)
+    load_prompts(config)
     if config.job == "pretrain":
         if config.runtime == "ray":
             raise UserError("a pretrain job needs runtime=local")
@@ -118,6 +119,7 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         check_other_run(Path(config.evaluation.difficulty_from), [Path(config.out)])
     find_source(_required(config.tasks.source, "tasks.source"))
     if config.job == "collect":
+        load_protocol(config)
         _check_judge(config.judge)
         if config.context.strategy != "learned":
             raise UserError("a collection teaches compact(), so it needs context.strategy=learned")
@@ -142,6 +144,9 @@ def _check_strategy(config: Config, coming: Collection[Path]) -> None:
         raise UserError(f"context.strategy={context.strategy} is for evaluation only")
     if context.tail_guard and not config.prices.cached_rate:
         raise UserError("context.tail_guard needs prices, with a cached price above 0")
+    for name, helper in (("compressor", config.compressor), ("optimizer", config.optimizer)):
+        if helper.request and not helper.model:
+            raise UserError(f"{name}.request needs {name}.model, or the policy does that work")
     for name, helper in _helpers(config).items():
         _check_policy(helper, False, coming, name)
         if helper.backend == "vllm" and not helper.url:
@@ -154,6 +159,11 @@ def _check_policy(
     policy: PolicyConfig, trained: bool, coming: Collection[Path], key: str = "policy"
 ) -> None:
     _required(policy.model, f"{key}.model")
+    check_request(policy.request, key)
+    if policy.backend != "chat" and not trained:
+        check_sampler_request(policy, key, trains=False)
+    if policy.api != "chat" and policy.backend != "chat":
+        raise UserError(f"{key}.api={policy.api} needs {key}.backend=chat")
     if policy.template:
         find(policy.template, "configs/templates", ".jinja")
     loaded = [policy.model] if trained or policy.backend == "local" else []
@@ -197,7 +207,7 @@ def _check_url(address: str, section: str) -> None:
 
 
 def _check_judge(judge: JudgeConfig) -> None:
-    load_protocol(judge.protocol)
+    check_request(judge.request, "judge")
     if judge.kind != "model":
         return
     if not judge.model:
@@ -226,6 +236,7 @@ def _check_grpo(config: Config) -> None:
         raise UserError("GRPO trains on sampled token ids, and policy.backend=chat gives none")
     if config.runtime == "local" and policy.backend != "local":
         raise UserError("GRPO with runtime=local samples in process: set policy.backend=local")
+    check_sampler_request(policy, "policy", trains=True)
     if config.grpo.cost_weight and not config.prices.are_set:
         raise UserError("grpo.cost_weight needs prices: set prices.preset, or input and output")
     if policy.temperature == 0 or policy.top_p not in (None, 1):

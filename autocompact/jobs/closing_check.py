@@ -48,12 +48,14 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
         agent = replace(agent, context=replace(agent.context, window=positions))
     cluster = config.cluster
     on_vllm = config.runtime == "ray" and cluster.device == "cuda"
+    options = config.policy.template_options
     policy = PolicyConfig(
         backend="vllm" if on_vllm else "local",
         model=f"{config.out}/model",
         server_args=config.policy.server_args,
         temperature=agent.policy.temperature,
         top_p=agent.policy.top_p,
+        request={"chat_template_kwargs": options} if options else {},
     )
     check = replace(
         agent,

@@ -16,7 +16,8 @@ from autocompact.collect.judge import load_judge
 from autocompact.config import Config
 from autocompact.data.pairs import write_pairs
 from autocompact.episode import Episode
-from autocompact.errors import UserError
+from autocompact.errors import Stopped
+from autocompact.evaluate.budgets import record_budgets
 from autocompact.evaluate.harness import rescore
 from autocompact.evaluate.predictions import write_predictions
 from autocompact.evaluate.regrade import grade_the_rest
@@ -57,6 +58,7 @@ def run_episodes(job: Job, tasks: Sequence[Task]) -> list[Task]:
         write_predictions(run, list(job.arms))
         if job.config.evaluation.pairs:
             log.info("%d pairs in %s", write_pairs(run, read_episodes(run)), run / "data")
+        record_budgets(job.config)
         grade_the_rest(job.config, tasks)
         if job.config.evaluation.official:
             rescore(job.config, tasks)
@@ -75,7 +77,8 @@ class Attempts:
     def __init__(self, name: str, config: Config, attempts: Iterable[Attempt]) -> None:
         self._name, self._config = name, config
         self._counts = Counter({"resolved": 0, "unresolved": 0, "error": 0})
-        self._errors_in_a_row = 0
+        self._errors_in_a_row, self._latest_error = 0, ""
+        self._may_pass: list[Attempt] = []  # Errors that are tried again at the end.
         self._left: list[Attempt] = []
         for attempt in attempts:
             if grade := read_grade(journal_path(Path(config.out), attempt.id)):
@@ -107,19 +110,33 @@ class Attempts:
 
         async def run_all() -> None:
             async with closing:
-                await for_each(self._left, partial(self._run_one, run), 1 if by_person else at_once)
+                work, width = partial(self._run_one, run), 1 if by_person else at_once
+                await for_each(self._left, work, width)
+                if config.retries and (again := [*self._may_pass]):
+                    log.info("trying %d errors again", len(again))
+                    self._counts["error"] -= len(again)
+                    self._bar.update(-len(again))
+                    await for_each(again, work, width)
+            if self._counts["error"] == self._total:
+                raise Stopped(f"all {self._total} episodes failed. {self._latest_error}")
 
         with bar as self._bar:
             asyncio.run(run_all())
 
     async def _run_one(self, run: Run, attempt: Attempt) -> None:
+        is_new = not journal_path(Path(self._config.out), attempt.id).exists()
         episode = await run(attempt)
         self._counts[episode.outcome] += 1
         self._show(1)
-        self._errors_in_a_row = self._errors_in_a_row + 1 if episode.outcome == "error" else 0
-        if self._errors_in_a_row >= min(_ERRORS_IN_A_ROW, self._total):
-            cause = episode.failures[-1]
-            raise UserError(f"{self._errors_in_a_row} episodes in a row failed: {cause}")
+        if not (failure := episode.failure):
+            self._errors_in_a_row = 0
+            return
+        self._latest_error = f"{attempt.id}: {failure.cause}"
+        self._may_pass += [] if failure.final else [attempt]
+        # Earlier errors are retried side by side, which says nothing of the job as a whole.
+        self._errors_in_a_row += is_new
+        if self._errors_in_a_row >= _ERRORS_IN_A_ROW:
+            raise Stopped(f"{_ERRORS_IN_A_ROW} episodes in a row failed. {self._latest_error}")
 
     async def _review(self, question: Question) -> Verdict:
         assert self._judge

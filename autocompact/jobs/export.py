@@ -9,6 +9,7 @@ from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.files import atomic_folder
 from autocompact.formats.load import load_format
+from autocompact.lineage import write_lineage
 from autocompact.models import read_model
 from autocompact.runner.folder import read_manifest
 from autocompact.runner.identity import identity
@@ -42,4 +43,5 @@ def export_checkpoint(source: Path, output: Path) -> Path:
     with atomic_folder(output.absolute()) as folder:
         model.save_pretrained(folder, state_dict=dict(merged_weights(model)))
         load_format(config.policy).tokenizer.save_pretrained(folder)
+        write_lineage(checkpoint.parent.parent, folder)
     return checkpoint

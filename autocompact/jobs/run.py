@@ -18,13 +18,14 @@ from autocompact.files import write_json
 from autocompact.jobs.checks import require
 from autocompact.jobs.episodes import run_episodes
 from autocompact.jobs.optimize import run_optimize
+from autocompact.jobs.overlap import check_unseen, keep_apart
 from autocompact.jobs.timing import measure_timing
 from autocompact.recipe import Job
 from autocompact.report.exports import log_to_wandb
 from autocompact.report.html import Report
 from autocompact.runner.folder import locked
 from autocompact.runner.preflight import check_room
-from autocompact.tasks.load import held_out_sets, load_tasks, refuse_overlap
+from autocompact.tasks.load import load_tasks, split_for_grpo
 from autocompact.tasks.task import Task
 from autocompact.train.ledger import planned_steps
 
@@ -54,7 +55,7 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
         [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
         for job in jobs
     ]
-    _keep_apart([(job.config, tasks) for job, tasks in zip(jobs, task_sets, strict=True)])
+    keep_apart([(job.config, tasks) for job, tasks in zip(jobs, task_sets, strict=True)])
     for job, tasks in zip(jobs, task_sets, strict=True):
         if any(task.answers and task.answers.maths for task in tasks):
             require({"math_verify": "maths"})
@@ -65,27 +66,15 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
         if job.config.job == "evaluate" and job.config.evaluation.official:
             check_harness(tasks)
         if job.config.job == "grpo":
-            planned_steps(job.config.grpo, len(tasks))
+            planned_steps(job.config.grpo, len(split_for_grpo(tasks, job.config)[0]))
         for config in job.configs:
             policy = origins.get(Path(config.policy.model), config.policy)
             origins[Path(config.out, "model")] = policy
             if tasks:
+                check_unseen(config, policy, tasks)
                 check_room(replace(config, policy=policy), tasks)
                 find_strategy(config.context.strategy)(config.context).load()
     return task_sets
-
-
-def _keep_apart(jobs: Sequence[tuple[Config, list[Task]]]) -> None:
-    evaluated = [(config.tasks.source, tasks) for config, tasks in jobs if not _learns(config)]
-    for config, tasks in jobs:
-        if tasks and _learns(config) and not config.tasks.allow_overlap:
-            for name, held_out in (*evaluated, *held_out_sets(config.tasks)):
-                refuse_overlap(tasks, held_out, name)
-
-
-def _learns(config: Config) -> bool:
-    """From its tasks."""
-    return config.job != "evaluate" or config.evaluation.pairs
 
 
 def _run(job: Job, tasks: list[Task]) -> None:
@@ -120,7 +109,7 @@ def _report(config: Config) -> Report:
     if config.job == "evaluate":
         summary |= {"differences": comparison.differences, "difficulty": comparison.difficulty}
     if results.metrics:
-        summary |= {"steps": len(results.metrics), "last_step": results.metrics[-1]}
+        summary |= {"steps": results.metrics[-1]["step"], "last_step": results.metrics[-1]}
     write_json(run / "summary.json", summary | results.details)
     report.write()
     if config.job == "evaluate" and config.wandb.project:

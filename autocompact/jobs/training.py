@@ -6,17 +6,20 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from autocompact.config import Config
+from autocompact.data.examples import find_examples, named_tasks
 from autocompact.episode import FORMAT_VERSION
 from autocompact.files import write_json
 from autocompact.formats.load import load_format
 from autocompact.jobs.closing_check import plan_check
 from autocompact.jobs.episodes import run_episodes
+from autocompact.lineage import record_lineage
 from autocompact.models import load_model
 from autocompact.practice.pretrain import pretrain
 from autocompact.report.results import EXAMPLES, read_results
 from autocompact.runner.admit import admit
 from autocompact.runner.folder import record_manifest
 from autocompact.runner.identity import identity
+from autocompact.tasks.load import content_hash, split_for_grpo
 from autocompact.tasks.task import Task
 from autocompact.tracking import Tracker, tracking
 from autocompact.train import grpo, sft
@@ -33,6 +36,7 @@ def run_sft(config: Config) -> None:
     run, steps = Path(config.out), sft.planned_steps(config.sft, data)
     check = plan_check(config, {example.task for example in data.training})
     record_manifest(run, config, {grpo.ARM: identity(config) | {"sft.data": data.hash}})
+    record_lineage(config, named_tasks(find_examples(config.sft.data)))
     write_json(run / EXAMPLES, {"format": FORMAT_VERSION, **data.describe()})
     with tracking(config) as track:
         if not is_exported(run, steps):
@@ -62,7 +66,9 @@ def _learner(config: Config) -> Iterator[Learner]:
 def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
     _record(config, tasks)
     tasks = admit(config, tasks)
-    run, steps = Path(config.out), planned_steps(config.grpo, len(tasks))
+    trained, _ = split_for_grpo(tasks, config)
+    record_lineage(config, (task.id for task in trained), filter(None, map(content_hash, trained)))
+    run, steps = Path(config.out), planned_steps(config.grpo, len(trained))
     length = f"{steps}, {most} tokens" if (most := config.grpo.max_tokens) else steps
     if is_exported(run, length):
         return

@@ -13,7 +13,6 @@ from autocompact.cost import price
 from autocompact.episode import FORMAT_VERSION, Episode, Message
 from autocompact.errors import InfrastructureError, Stopped
 from autocompact.files import find, read_json, read_settings, write_json
-from autocompact.formats.calls import without_thinking
 from autocompact.hashing import derive_seed
 from autocompact.policies.helper import Helper
 from autocompact.policies.load import load_helper, load_policy
@@ -59,7 +58,7 @@ class Optimizer:
     def _answer(self, instructions: str, questions: dict[str, Question]) -> None:
         """The model is loaded for these alone, as the policy may need the same GPUs next."""
         config = self._config
-        own, settings = load_helper(config, config.optimizer)
+        own, settings = load_helper(config, config.optimizer, "optimizer")
         model = own or load_policy(config)
 
         async def answer(name: str) -> None:
@@ -71,7 +70,7 @@ class Optimizer:
                 nonlocal usd
                 reply = await helper.reply(request, derive_seed(config.seed, name, next(seeds)))
                 usd += price(reply.usage, self._prices)
-                text = without_thinking(reply.message.content)
+                text = reply.message.content.strip()
                 if reply.message.problem or not text:
                     raise InfrastructureError("it is empty or cut off (see optimizer.reply_tokens)")
                 return text

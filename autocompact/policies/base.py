@@ -6,12 +6,7 @@ from typing import Protocol
 
 from autocompact.episode import Episode, Finish, Message, Purpose, Usage
 
-CUT_OFF = "Your reply was cut off at the token limit, so nothing ran. Write a shorter one."
 _MOST_CHARACTERS_PER_TOKEN = 16  # Spares tokenizing all of a huge output.
-
-
-class WindowExceeded(Exception):
-    """An endpoint found too long a request whose size we could only estimate."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
-"""Requests to an OpenAI-compatible server, and whose fault each kind of failure is."""
+"""Posts requests to an OpenAI-compatible server, and acts on the table in failures.py."""
 
 import logging
 import os
 import re
+import time
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import httpx2
 import msgspec
@@ -12,138 +15,137 @@ import openai
 import tenacity
 
 from autocompact.config import JudgeConfig, PolicyConfig
-from autocompact.episode import Usage
-from autocompact.errors import InfrastructureError, Stopped, UserError
-from autocompact.policies.base import WindowExceeded
+from autocompact.errors import InfrastructureError, Rejected, UserError
+from autocompact.policies import failures
+from autocompact.policies.failures import NO_STATUS, QUOTA, RATE_LIMIT
 
 log = logging.getLogger(__name__)
 
-# When a prompt fills vLLM's window exactly, its error speaks of max_tokens, not of the context.
-_TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|max_tokens must be at least 1, got 0", re.IGNORECASE
-)
-_WILL_NOT_PASS = {400, 401, 402, 403, 404, 405, 422}
-_NO_QUOTA = {"insufficient_quota", "billing_not_active"}
-_THIS_TEXT_REFUSED = {"invalid_prompt", "content_filter", "content_policy_violation"}
-_ATTEMPTS = 3
-_BACKOFF = tenacity.wait_exponential(0.5, max=30) + tenacity.wait_random(0, 0.5)
+OPENAI_KEY = "OPENAI_API_KEY"
+_ATTEMPTS = 3  # Where there is no outage to wait out.
+_ATTEMPTS_ALONE = 5  # While the server answers other requests.
+_BACKOFF = tenacity.wait_exponential(0.5, max=10) + tenacity.wait_random(0, 0.5)
+_EVERYDAY_WORDS = {"input", "messages", "model", "prompt", "text"}
 
 
 class Unanswered(InfrastructureError):
     """The server took the request, and no readable answer came. It may charge for it."""
 
 
-class CacheCounts(msgspec.Struct):
-    cached_tokens: int | None = None
+@dataclass
+class _Failed(Exception):
+    """One attempt's failure."""
+
+    status: int
+    words: str
+    arrived: bool = True
+    headers: Mapping[str, str] = field(default_factory=dict)
+    began: float = 0
+
+    @property
+    def fault(self) -> failures.Fault:
+        return failures.find_fault(self.status, self.words)
 
 
-class _Counts(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    prompt_tokens_details: CacheCounts | None = None
+def is_openai(config: PolicyConfig | JudgeConfig) -> bool:
+    return not config.url or config.url.lower().startswith("https://api.openai.com/")
 
 
-class _Completion[Shape](msgspec.Struct):
-    choices: Annotated[list[Shape], msgspec.Meta(min_length=1)]
-    usage: _Counts | None = None
+def read_key(config: PolicyConfig | JudgeConfig) -> str:
+    """Return the server's key. OpenAI's goes to no other host unless the recipe says so."""
+    variable = config.api_key_env or (OPENAI_KEY if is_openai(config) else "")
+    return os.environ.get(variable, "").strip()
 
 
 class Endpoint:
-    def __init__(self, config: PolicyConfig | JudgeConfig, key: str | None = None) -> None:
-        self._model, self._url, self._patience = config.model, config.url, config.timeout
-        self._key = key or os.environ.get(config.api_key_env, "").strip()
-        self._is_judge, self._has_answered = isinstance(config, JudgeConfig), False
-        # The client's own retries would repeat a request for which there is no quota.
+    def __init__(
+        self, config: PolicyConfig | JudgeConfig, role: str = "policy", key: str | None = None
+    ) -> None:
+        """`role` is the section of the recipe, which error messages name."""
+        self._config, self._role, self._key = config, role, key or read_key(config)
+        self._has_answered = self._is_up = False
+        self._latest_answered = 0.0  # When the latest request that got its answer was sent.
         self._client = openai.AsyncOpenAI(
             base_url=config.url, api_key=self._key or "none", timeout=config.timeout, max_retries=0
         )
 
-    @property
-    def host(self) -> str:
-        return str(self._client.base_url.host)
-
-    async def complete[Shape](
-        self, path: str, body: dict[str, Any], choice: type[Shape]
-    ) -> tuple[Shape, Usage | None, float]:
-        """A completion's first choice, its token counts, and the last attempt's seconds."""
-        response, seconds = await self.post(path, body, _Completion[choice])  # type: ignore[valid-type]
-        usage = None
-        if counts := response.usage:
-            cached = (counts.prompt_tokens_details or CacheCounts()).cached_tokens
-            usage = Usage(counts.prompt_tokens, counts.completion_tokens, cached)
-        return response.choices[0], usage, seconds
-
-    async def post[Shape](
-        self, path: str, body: dict[str, Any], shape: type[Shape]
-    ) -> tuple[Shape, float]:
+    async def post(self, path: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
+        """Return the answer, and the seconds that the last attempt took."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(self._may_pass),
             wait=_pause,
-            stop=self._stop,
+            stop=self._gives_up,
             reraise=True,
         )
         try:
-            raw: httpx2.Response = await retrying(
-                self._client.post,
-                path,
-                content=msgspec.json.encode({"model": self._model, **body}),
-                cast_to=httpx2.Response,
-            )
-            self._has_answered = True
-            return msgspec.json.decode(raw.content, type=shape), raw.elapsed.total_seconds()
-        except openai.APIStatusError as error:
-            raise self._blame(error) from None
-        except (openai.APIError, msgspec.DecodeError) as error:
-            kind = InfrastructureError if _never_arrived(error) else Unanswered
-            raise kind(self._describe(error)) from None
+            return await retrying(self._attempt, path, msgspec.json.encode(body))
+        except _Failed as failed:
+            raise self._blame(failed, body) from None
 
     async def close(self) -> None:
         await self._client.close()
 
+    async def _attempt(self, path: str, content: bytes) -> tuple[dict[str, Any], float]:
+        began = time.monotonic()
+        try:
+            raw = await self._client.post(path, content=content, cast_to=httpx2.Response)
+            answer = msgspec.json.decode(raw.content, type=dict[str, Any])
+        except openai.APIStatusError as error:
+            words, headers = failures.server_words(error.body), error.response.headers
+            raise _Failed(error.status_code, words, True, headers, began) from None
+        except (openai.APIError, msgspec.DecodeError) as error:
+            arrived = not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+            raise _Failed(NO_STATUS, str(error), arrived, {}, began) from None
+        if fault := answer.get("error"):  # Routers report an upstream's failure with a 200.
+            code = fault.get("code") if isinstance(fault, dict) else None
+            status = code if isinstance(code, int) and 400 <= code < 600 else 500
+            raise _Failed(status, failures.server_words(fault), True, raw.headers, began)
+        self._has_answered = self._is_up = True
+        self._latest_answered = max(self._latest_answered, began)
+        return answer, raw.elapsed.total_seconds()
+
     def _may_pass(self, error: BaseException) -> bool:
-        if isinstance(error, openai.APIStatusError):
-            passing = error.status_code in (408, 409, 429) or error.status_code >= 500
-            return passing and error.code not in _NO_QUOTA
-        # A judge must account for each request that may have arrived.
-        return _never_arrived(error) if self._is_judge else isinstance(error, openai.APIError)
+        if not isinstance(error, _Failed):
+            return False
+        # A judge's ledger must account for each request that may have been served.
+        unaccounted = self._role == "judge" and error.status == NO_STATUS and error.arrived
+        return bool(error.fault.patience) and not unaccounted
 
-    def _stop(self, state: tenacity.RetryCallState) -> bool:
-        """A rate limit, or the outage of a judge that did work, is waited out like a reply."""
-        if state.idle_for + state.upcoming_sleep > self._patience:
+    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        failed: Any = state.outcome and state.outcome.exception()
+        patience = min(failed.fault.patience, self._config.timeout)
+        is_outage = failed.fault not in (QUOTA, RATE_LIMIT)
+        if (state.seconds_since_start or 0) + state.upcoming_sleep > patience:
+            # The outage has outlasted the wait, so later requests need not wait again.
+            self._is_up &= not is_outage or self._latest_answered > state.start_time
             return True
-        error = state.outcome.exception() if state.outcome else None
-        if not (
-            isinstance(error, openai.RateLimitError) or (self._is_judge and self._has_answered)
-        ):
+        if is_outage and not self._is_up:
             return state.attempt_number >= _ATTEMPTS
-        if error and state.attempt_number == _ATTEMPTS:
-            log.warning("trying for up to %g s: %s", self._patience, self._describe(error))
-        return False
+        if state.attempt_number == _ATTEMPTS:
+            log.warning("trying for up to %g s: %s", patience, self._describe(failed))
+        only_this = is_outage and self._latest_answered > failed.began - _BACKOFF(state)
+        return only_this and state.attempt_number >= _ATTEMPTS_ALONE
 
-    def _blame(self, error: openai.APIStatusError) -> Exception:
-        text = self._describe(error)
-        if error.code in _NO_QUOTA:
-            return Stopped(f"the quota is used up; the same command resumes. {text}")
-        if error.status_code == 400 and _TOO_LONG.search(text):
-            return WindowExceeded(text)
-        if error.status_code in _WILL_NOT_PASS and error.code not in _THIS_TEXT_REFUSED:
-            return UserError(text)
-        return InfrastructureError(text)
+    def _blame(self, failed: _Failed, body: dict[str, Any]) -> Exception:
+        text, kind, advice = self._describe(failed), failed.fault.raises, failed.fault.advice
+        if failed.status == NO_STATUS and failed.arrived:
+            kind = Unanswered
+        # Until the server has taken one request, a refused field is the recipe's fault.
+        named = (body.keys() - _EVERYDAY_WORDS) & set(re.findall(r"\w+", failed.words))
+        if kind is Rejected and named and not self._has_answered:
+            kind, advice = UserError, f"{{role}}.request can change or remove `{min(named)}`"
+        return kind(f"{advice.format(role=self._role)}. {text}" if advice else text)
 
-    def _describe(self, error: BaseException) -> str:
-        text = str(error).replace(self._key, "[key]") if self._key else str(error)
-        return f"{self._url or self.host}: {text[:500]}"
-
-
-def _never_arrived(error: BaseException) -> bool:
-    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+    def _describe(self, failed: _Failed) -> str:
+        words = failed.words.replace(self._key, "[key]") if self._key else failed.words
+        status = f"HTTP {failed.status}: " if failed.status else ""
+        return f"{self._config.url or self._client.base_url.host}: {status}{words[:500]}"
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    if isinstance(error, openai.APIStatusError):
-        for header, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
-            with suppress(KeyError, ValueError):
-                if (seconds := float(error.response.headers[header]) / unit) > 0:
-                    return seconds
+    failed: Any = state.outcome and state.outcome.exception()
+    for header, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if (seconds := float(failed.headers[header]) / unit) > 0:
+                return seconds
     return _BACKOFF(state)

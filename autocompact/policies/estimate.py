@@ -3,19 +3,25 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cache
 from itertools import islice
 
-from autocompact.episode import Episode, Message, begins_with
+from msgspec.structs import replace
+
+from autocompact.episode import Episode, Message, Usage, begins_with
 
 # Finer than real vocabularies split, so that an estimate errs on the high side.
 _TOKEN = re.compile(r"[A-Za-z]{1,6}| {2,16}|[^ ]")
 _FRAME_TOKENS = 10  # What a template puts around a message.
+# No vocabulary comes near either, so a count below what they imply cannot be right.
+_MOST_WORDS, _MOST_CHARACTERS = 8, 200  # In a token.
 
 
 class Estimator:
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
         self._estimates: dict[Message, int] = {}
+        self._least = cache(_fewest_tokens)
 
     def size(self, context: Sequence[Message]) -> int:
         """The endpoint's own count for the part that it has seen, and an estimate for the rest."""
@@ -29,11 +35,30 @@ class Estimator:
             map(self.message_size, context)
         )
 
+    def usage(
+        self, context: Sequence[Message], reply: Message, reported: Usage | None = None
+    ) -> Usage:
+        """Return the endpoint's counts, with an estimate for any that is absent or impossible."""
+        usage, visible = reported or Usage(0, 0), self.message_size(reply)
+        if usage.input < max(1, sum(map(self._least, context))):
+            usage = replace(usage, input=self.size(context), cached=None)
+        if usage.output < _fewest_tokens(reply):
+            return replace(usage, output=visible)
+        if not usage.reasoning and usage.output > 2 * visible + _FRAME_TOKENS:
+            return replace(usage, reasoning=usage.output - visible)  # It is hidden, and not named.
+        return usage
+
     def count(self, text: str) -> int:
         return len(_TOKEN.findall(text))
 
     def message_size(self, message: Message) -> int:
         if message not in self._estimates:
             calls = [self.count(f"{c.name}{c.arguments}") + _FRAME_TOKENS for c in message.calls]
-            self._estimates[message] = _FRAME_TOKENS + self.count(message.content) + sum(calls)
+            text = self.count(message.content) + self.count(message.reasoning)
+            self._estimates[message] = _FRAME_TOKENS + text + sum(calls)
         return self._estimates[message]
+
+
+def _fewest_tokens(message: Message) -> float:
+    text = message.content + "".join(f"{call.name}{call.arguments}" for call in message.calls)
+    return max(len(text.split()) / _MOST_WORDS, len(text) / _MOST_CHARACTERS)

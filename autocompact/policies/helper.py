@@ -1,9 +1,11 @@
 """A model that answers single requests and has no tools: a compressor, or a prompt optimizer."""
 
+from msgspec.structs import replace
+
 from autocompact.config import HelperConfig
 from autocompact.episode import FORMAT_VERSION, Episode, Message, Start
-from autocompact.errors import UserError
-from autocompact.policies.base import Policy, Reply, Session, WindowExceeded, clip
+from autocompact.errors import Rejected, WindowExceeded
+from autocompact.policies.base import Policy, Reply, Session, clip
 
 _SLACK_TOKENS = 16  # A text may split otherwise inside its template.
 
@@ -29,11 +31,10 @@ class Helper:
         try:
             reply = await self._session().reply(request, "compress", self._config.reply_limit, seed)
         except WindowExceeded as error:
-            raise UserError(f"lower the `window` of the compressor or optimizer: {error}") from None
+            raise Rejected(f"lower the `window` of the compressor or optimizer: {error}") from None
         # Its ids are of its own vocabulary, and must never pass for the policy's.
-        text = Message(
-            "assistant", "compressor", reply.message.content, problem=reply.message.problem
-        )
+        text = replace(reply.message, author="compressor", calls=(), native=None)
+        text = replace(text, ids=None, logprobs=None, versions=None)
         return Reply(text, reply.finish, reply.usage, reply.seconds)
 
     def _session(self) -> Session:

@@ -22,20 +22,33 @@ def load_ruler(settings: PolicyConfig, tools: Sequence[ToolSchema] = ()) -> Rule
     return ContextEncoder(load_format(settings), tools)
 
 
-def load_policy(config: Config, sampler: Sampler | None = None) -> Policy:
-    """`sampler` stands in for the one that the settings name."""
+def takes_parallel_calls(settings: PolicyConfig) -> bool:
+    if settings.backend == "chat":
+        return True
+
+    from autocompact.formats.load import load_format
+
+    return load_format(settings).parallel_calls
+
+
+def load_policy(config: Config, sampler: Sampler | None = None, role: str = "policy") -> Policy:
+    """`sampler` stands in for the one that the settings name. Errors name the section `role`."""
     settings = config.policy
     if settings.backend == "chat":
         from autocompact.policies.chat import ChatPolicy
 
-        return ChatPolicy(settings)
+        if config.edition == 1:  # It sent the seed to every server.
+            settings = replace(settings, request={"seed": "$seed"} | settings.request)
+        return ChatPolicy(settings, role)
 
     from autocompact.formats.load import load_format
 
-    return TokenPolicy(load_format(settings), sampler or load_sampler(config), settings)
+    return TokenPolicy(load_format(settings), sampler or load_sampler(config, role), settings)
 
 
-def load_helper(config: Config, helper: HelperConfig) -> tuple[Policy | None, HelperConfig]:
+def load_helper(
+    config: Config, helper: HelperConfig, role: str
+) -> tuple[Policy | None, HelperConfig]:
     """Its own model, if it has one, and its settings within the window that it really has."""
     if not helper.model:
         return None, _within(helper, config.context.window)
@@ -44,7 +57,7 @@ def load_helper(config: Config, helper: HelperConfig) -> tuple[Policy | None, He
 
         helper = _within(helper, read_limits(helper.model)[0] or helper.window)
     context = ContextConfig(window=helper.window)
-    return load_policy(replace(config, policy=helper, context=context)), helper
+    return load_policy(replace(config, policy=helper, context=context), role=role), helper
 
 
 def _within(helper: HelperConfig, most: int) -> HelperConfig:
@@ -53,12 +66,12 @@ def _within(helper: HelperConfig, most: int) -> HelperConfig:
     return replace(helper, window=window, reply_tokens=reply_tokens)
 
 
-def load_sampler(config: Config) -> Sampler:
+def load_sampler(config: Config, role: str = "policy") -> Sampler:
     if config.policy.backend == "vllm":
         from autocompact.policies.served import ServedSampler
         from autocompact.policies.vllm import VllmSampler
 
-        return VllmSampler(config.policy) if config.policy.url else ServedSampler(config)
+        return VllmSampler(config.policy, role) if config.policy.url else ServedSampler(config)
 
     from autocompact.models import load_model
     from autocompact.policies.local import LocalSampler

@@ -1,7 +1,6 @@
 """Samples from a transformers model in this process, batched across concurrent episodes."""
 
 import asyncio
-import random
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from transformers import DynamicCache
 
 from autocompact.config import PolicyConfig
 from autocompact.errors import InfrastructureError
+from autocompact.policies.draw import draw
 from autocompact.policies.prefix_cache import PrefixCache, States
 from autocompact.policies.tokens import Piece, Request
 
@@ -26,6 +26,7 @@ class LocalSampler:
         self.model = model.eval()
         self._config = config
         self._version = 0
+        self._generate = self._together if _has_plain_cache(model.config) else self._one_by_one
         self.busy_seconds = 0.0
         self._cache = PrefixCache(config.cache_tokens)
         self._waiting: list[tuple[Request, asyncio.Future[Piece]]] = []
@@ -83,7 +84,26 @@ class LocalSampler:
         return waiting[:size]
 
     @torch.inference_mode()
-    def _generate(self, requests: Sequence[Request]) -> list[Piece]:
+    def _one_by_one(self, requests: Sequence[Request]) -> list[Piece]:
+        """Sample whole replies with the model's own cache, which is not kept between turns."""
+        pieces, fields = [], self._config.sampler_request
+        for request in requests:
+            began, cache, feed = time.monotonic(), None, request.prompt
+            ids: list[int] = []
+            logprobs: list[float] = []
+            while len(ids) < request.max_tokens and not (ids and ids[-1] in request.stop_ids):
+                inputs = torch.tensor([feed], device=self.model.device)
+                output = self.model(inputs, cache=cache, use_cache=True, logits_to_keep=1)
+                [(token, logprob)] = draw(output.logits[:, -1], [request], [ids], fields)
+                cache, feed = output.cache, [token]
+                ids.append(token)
+                logprobs.append(logprob)
+            pieces.append(Piece(ids, logprobs, self._version, time.monotonic() - began))
+            self.busy_seconds += pieces[-1].seconds
+        return pieces
+
+    @torch.inference_mode()
+    def _together(self, requests: Sequence[Request]) -> list[Piece]:
         began = time.monotonic()
         found = [self._cache.find(request.session, request.prompt[:-1]) for request in requests]
         pasts = [self._prefill(r.prompt, past) for r, past in zip(requests, found, strict=True)]
@@ -91,8 +111,8 @@ class LocalSampler:
         ids: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in requests]
         feed = [r.prompt[_length(past) :] for r, past in zip(requests, pasts, strict=True)]
-        for position in range(_SLICE_TOKENS):
-            drawn = _draw(rows.forward(feed), requests, position)
+        for _ in range(_SLICE_TOKENS):
+            drawn = draw(rows.forward(feed), requests, ids, self._config.sampler_request)
             for row, (request, (token, logprob)) in enumerate(zip(requests, drawn, strict=True)):
                 if feed[row]:
                     ids[row].append(token)
@@ -119,6 +139,16 @@ class LocalSampler:
         for start in range(0, len(unread), _PREFILL_CHUNK):
             row.forward([unread[start : start + _PREFILL_CHUNK]])
         return row.states()[0]
+
+
+def _has_plain_cache(config: Any) -> bool:
+    """Return whether every layer keeps all keys and values, and nothing else.
+
+    Only such rows can be padded and joined. Padding would shift a sliding window.
+    """
+    layers = set(getattr(config, "layer_types", None) or ["full_attention"])
+    unusual = ("sliding_window", "kv_lora_rank", "index_topk")
+    return layers == {"full_attention"} and not any(getattr(config, key, None) for key in unusual)
 
 
 def _length(states: States | None) -> int:
@@ -166,23 +196,3 @@ class _Rows:
         return [
             joint[:, :, row].index_select(3, m.nonzero()[:, 0]) for row, m in enumerate(self._mask)
         ]
-
-
-def _draw(
-    logits: torch.Tensor, requests: Sequence[Request], position: int
-) -> list[tuple[int, float]]:
-    """Each row's token and log-probability. The draw depends on its seed, not on its batch."""
-    settings = [
-        (r.temperature or 1e-9, r.top_p, random.Random(r.seed + position).random())
-        for r in requests
-    ]
-    temperature, top_p, uniform = logits.new_tensor(settings, dtype=torch.float64).T[:, :, None]
-    chances = (logits.double() / temperature).softmax(-1)
-    if any(request.top_p < 1 for request in requests):
-        ranked, order = chances.sort(descending=True)
-        chances = chances.scatter(1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
-    cumulative = chances.cumsum(-1)
-    total = cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, uniform * total, right=True)
-    logprobs = (chances.gather(1, tokens) / total).log()
-    return list(zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))

@@ -17,6 +17,7 @@ from autocompact import rehearsal
 from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.files import find_model
+from autocompact.policies.endpoint import OPENAI_KEY
 from autocompact.policies.tokens import Piece, Request
 from autocompact.policies.vllm import VllmSampler
 
@@ -56,7 +57,8 @@ def _flag(name: str, value: object) -> str:
 
 def _variables(config: Config, key: str) -> dict[str, str]:
     """Return the server's environment, which has its own key and not the judge's."""
-    variables = {name: os.environ[name] for name in os.environ.keys() - {config.judge.api_key_env}}
+    others = {OPENAI_KEY, config.judge.api_key_env, config.compressor.api_key_env}
+    variables = {name: value for name, value in os.environ.items() if name not in others}
     imports = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(_MIDDLEWARE)]))
     variables |= {"VLLM_API_KEY": key, "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": imports}
     return variables | (rehearsal.VARIABLES if config.cluster.device == "cpu" else {})
@@ -67,7 +69,7 @@ class ServedSampler(VllmSampler):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         key = secrets.token_hex()  # Other users of the machine can reach loopback too.
-        super().__init__(replace(config.policy, url=f"http://127.0.0.1:{port}/v1"), key)
+        super().__init__(replace(config.policy, url=f"http://127.0.0.1:{port}/v1"), key=key)
         self._log = Path(config.out, "logs", f"vllm.{socket.gethostname()}.{port}.log")
         self._log.parent.mkdir(exist_ok=True)
         log.info("starting vLLM; its log is %s", self._log)

@@ -10,10 +10,10 @@ from msgspec import structs
 from autocompact.config import PolicyConfig
 from autocompact.episode import Episode, Finish, Message, Purpose, Usage, begins_with
 from autocompact.errors import InfrastructureError
-from autocompact.formats.calls import MalformedCall
 from autocompact.formats.chat import ChatFormat
 from autocompact.formats.encoder import ContextEncoder
-from autocompact.policies.base import CUT_OFF, Reply
+from autocompact.policies.base import Reply
+from autocompact.policies.request import NEUTRAL
 
 _EMPTY_PIECES = 50  # In a row, before the sampler counts as stalled.
 
@@ -29,18 +29,13 @@ class Request:
     top_p: float
 
     def vllm_fields(self) -> dict[str, Any]:
-        """vLLM fills any field that is left out from the checkpoint's generation config."""
         return {
             "max_tokens": self.max_tokens,
             "seed": self.seed,
             "stop_token_ids": self.stop_ids,
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "top_k": -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
+            **NEUTRAL,
         }
 
 
@@ -103,7 +98,7 @@ class TokenSession:
         ids = self._chat.shared([token for piece in pieces for token in piece.ids])
         finish: Finish = "stop" if ids[-1] in stops else "length"
         message = structs.replace(
-            self._read(ids, finish),
+            self._chat.read(ids, self._episode.start.tools),
             ids=ids,
             logprobs=[value for piece in pieces for value in piece.logprobs],
             versions=[piece.version for piece in pieces for _ in piece.ids],
@@ -138,18 +133,6 @@ class TokenSession:
                 seed=request.seed + made,
             )
         raise InfrastructureError("the sampler keeps returning no tokens")
-
-    def _read(self, ids: list[int], finish: Finish) -> Message:
-        if finish == "length":
-            return Message("assistant", "policy", self._chat.decode(ids), problem=CUT_OFF)
-        text = self._chat.decode(ids[:-1])
-        if not self._episode.start.tools:  # It may be quoting a call.
-            return Message("assistant", "policy", text)
-        try:
-            content, calls = self._chat.parse(text, self._episode.start.tools)
-        except MalformedCall as error:
-            return Message("assistant", "policy", text, problem=f"Nothing ran. {error}")
-        return Message("assistant", "policy", content, tuple(calls))
 
     def _known_tokens(self, context: Sequence[Message], prompt: list[int]) -> int:
         """The length of the segment so far, if the prompt extends it, and else 0."""

@@ -1,11 +1,15 @@
 """A running vLLM server, through its completions route: token ids in, token ids out."""
 
-from msgspec import Struct
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
 
 from autocompact.config import PolicyConfig
-from autocompact.errors import UserError
-from autocompact.policies.base import WindowExceeded
+from autocompact.errors import InfrastructureError, UserError, WindowExceeded
+from autocompact.policies.completion import read_usage
 from autocompact.policies.endpoint import Endpoint
+from autocompact.policies.request import amended
 from autocompact.policies.tokens import Piece, Request
 
 
@@ -18,21 +22,30 @@ class _Choice(Struct):
     logprobs: _Logprobs | None = None
 
 
+class _Answer(Struct):
+    choices: Annotated[list[_Choice], Meta(min_length=1)]
+
+
 class VllmSampler:
-    def __init__(self, config: PolicyConfig, key: str | None = None) -> None:
-        self._endpoint = Endpoint(config, key)
+    def __init__(self, config: PolicyConfig, role: str = "policy", key: str | None = None) -> None:
+        self._config, self._endpoint = config, Endpoint(config, role, key)
 
     async def sample(self, request: Request) -> Piece:
-        body = {"prompt": request.prompt, "logprobs": 0, "return_token_ids": True}
+        body = {"model": self._config.model, "prompt": request.prompt, **request.vllm_fields()}
+        body = amended(
+            body | {"logprobs": 0, "return_token_ids": True}, self._config.sampler_request
+        )
         try:
-            choice, usage, seconds = await self._endpoint.complete(
-                "/completions", body | request.vllm_fields(), _Choice
-            )
-        except WindowExceeded as error:
+            answer, seconds = await self._endpoint.post("/completions", body)
+            choice = msgspec.convert(answer, _Answer).choices[0]
+        except WindowExceeded as error:  # Our count is exact, so every long episode would meet it.
             raise UserError(f"context.window is larger than the server's: {error}") from None
+        except msgspec.ValidationError as error:
+            raise InfrastructureError(f"{self._config.url}: {error}") from None
         if choice.token_ids is None:
             raise UserError("the server returns no token ids: use policy.backend=chat for it")
         logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
+        usage = read_usage(answer.get("usage"), "prompt", "completion")
         return Piece(choice.token_ids, logprobs, 0, seconds, usage.cached if usage else None)
 
     async def close(self) -> None:

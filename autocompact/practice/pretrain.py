@@ -37,7 +37,7 @@ TOOLS = tool_schemas(compact=True)
 def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
     torch.manual_seed(config.seed)
     limit_threads(config)
-    prompts, settings = load_prompts(config.prompts), config.pretrain
+    prompts, settings = load_prompts(config), config.pretrain
     timing = settings.kind == "timing"
     chat = ChatFormat(_tokenizer(prompts, timing))
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
@@ -94,7 +94,7 @@ def _row(
     ids = chat.opening(opening, tools)
     weights = [0.0] * len(ids)
     for reply, *results in turns:
-        written, read = chat.reply(reply), chat.after_reply(results) if results else []
+        written, read = chat.reply(reply), chat.after_reply(reply, results) if results else []
         ids += written + read
         weights += [1.0] * len(written) + [0.0] * len(read)
     return Row(ids[: config.context.window], weights[: config.context.window])
@@ -137,7 +137,7 @@ def _tokenizer(prompts: Prompts, timing: bool) -> Any:
         conversation = _conversation(number, number % 4, prompts) + compaction
         opening, turns = split_turns(conversation)
         parts = [chat.opening(opening, tool_schemas(compact=not timing or number % 2 > 0))]
-        parts += [ids for t in turns for ids in (chat.reply(t[0]), chat.after_reply(t[1:]))]
+        parts += [ids for t in turns for ids in (chat.reply(t[0]), chat.after_reply(t[0], t[1:]))]
         for ids in parts:
             for stretch in re.split("|".join(map(re.escape, CONTROLS)), chat.decode(ids)):
                 pieces |= {piece for piece, _ in splitter.pre_tokenize_str(stretch)}

@@ -10,6 +10,7 @@ from autocompact.evaluate.difficulty import bins, check_other_run, labels_from
 from autocompact.evaluate.pairs import differences
 from autocompact.evaluate.summary import rate
 from autocompact.report.results import Results
+from autocompact.report.settings import Settings, describe
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Comparison:
     arms: dict[str, dict[str, Any]]  # Their summaries.
     differences: list[dict[str, Any]]
     difficulty: dict[str, Any]  # `by` says where the `bins` come from.
+    settings: dict[str, Settings]
 
 
 def arm_label(run: str, arm: str, alone: bool) -> str:
@@ -25,13 +27,15 @@ def arm_label(run: str, arm: str, alone: bool) -> str:
 
 
 def compare(runs: Mapping[str, Results], difficulty_from: Path | None) -> Comparison:
-    measured, summaries = {}, {}
+    measured, summaries, settings = {}, {}, {}
     for name, results in runs.items():
         for arm in results.arms:
             label = arm_label(name, arm, len(runs) == 1)
             measured[label], summaries[label] = results.measured[arm], results.arms[arm]
+            settings[label] = describe(results.configs[arm], results.identities.get(arm, {}))
     found = list(differences(measured))
-    return Comparison(measured, summaries, found, _difficulty(runs, measured, difficulty_from))
+    difficulty = _difficulty(runs, measured, difficulty_from)
+    return Comparison(measured, summaries, found, difficulty, settings)
 
 
 def _difficulty(

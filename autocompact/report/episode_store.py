@@ -67,18 +67,21 @@ class EpisodeStore:
             for episode in arm.episodes:
                 if key := self._keys.get((results.folder, episode.id)):
                     place = f"{labels[name]}/{episode.id.partition('/')[2]}"
-                    yield {"id": place, "key": key, "arm": labels[name], **_row(episode)} | (
-                        trained.get(episode.id, {})
-                    )
+                    yield {
+                        "id": place,
+                        "key": key,
+                        "arm": labels[name],
+                        **_row(episode, results.state(episode)),
+                    } | (trained.get(episode.id, {}))
 
 
-def _row(episode: Figures) -> dict[str, Any]:
+def _row(episode: Figures, state: str) -> dict[str, Any]:
     verdict = "solved" if episode.official else "unsolved"
     return {
         "task": episode.task,
         "member": episode.member,
-        "verdict": "error" if episode.outcome == "error" else verdict,
-        "reward": episode.outcome,
+        "verdict": state if episode.outcome == "error" else verdict,
+        "reward": state,
         "reason": episode.reason,
         "steps": episode.steps,
         "compactions": len(episode.firings),

@@ -45,6 +45,8 @@ def episode_view(episode: Episode, config: Config) -> View:
 
 def _message(message: Message) -> View:
     view: View = {"role": message.role, "author": message.author, "text": message.content}
+    if message.reasoning:
+        view["reasoning"] = message.reasoning
     if message.calls:
         view["calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
     return view

@@ -6,33 +6,64 @@ from typing import Any
 
 from autocompact.report import tables, timing
 from autocompact.report.comparison import Comparison
+from autocompact.report.plots import READING_TITLES
 from autocompact.report.results import PUBLISHED_COMPACTION_RATE, Results
+from autocompact.report.settings import differing, in_common
 
 
 def findings(comparison: Comparison) -> list[str]:
-    return [*answer(comparison), *cautions(comparison)]
+    return [*setting(comparison), *answer(comparison), *cautions(comparison)]
+
+
+def setting(comparison: Comparison) -> Iterator[str]:
+    """Say what was run, and in what the arms differ."""
+    if shared := [*in_common(comparison.settings)]:
+        yield f"{'All arms have' if comparison.differences else 'The run has'} {', '.join(shared)}."
+    if unlike := differing(comparison.settings):
+        yield f"The arms differ in {', '.join(unlike)}."
 
 
 def answer(comparison: Comparison) -> Iterator[str]:
-    """The best arm, against the next best."""
+    """Say how the best arm does, and how it compares with the next best."""
     if not (arms := comparison.arms):
         return
     pair = next(iter(comparison.differences), None)
     arm = arms[best := pair["arm"] if pair else max(arms, key=lambda name: arms[name]["solved"])]
-    cost = f", for {tables.usd(arm['cost_usd'])} an episode" if arm["cost_usd"] else ""
-    yield f"{best} solves {tables.rate(arm, 'solved')} of {arm['tasks']:,d} tasks{cost}."
-    if not pair:
-        return
-    gain, spent = tables.difference(pair["solved"]), pair["cost_usd"]
-    cost = f" and {tables.signed_usd(spent['mean'])}" if spent and spent["mean"] else ""
-    yield f"Against {pair['against']}, the next best, that is {gain} points{cost}."
+    if missing := tables.ungraded(arm):
+        yield (
+            f"{best} is incomplete, so it has no solve rate yet: {missing:,d} episodes have no "
+            f"grade. It will lie between {arm['solved']:.1%} and {arm['solved_at_most']:.1%}."
+        )
+    else:
+        cost = f", for {tables.usd(arm['cost_usd'])} an episode" if arm["cost_usd"] else ""
+        yield f"{best} solves {tables.rate(arm, 'solved')} of {arm['tasks']:,d} tasks{cost}."
+    if pair:
+        yield from _against(pair, comparison)
+
+
+def _against(pair: dict[str, Any], comparison: Comparison) -> Iterator[str]:
+    names = pair["arm"], pair["against"]
+    unlike = differing({name: comparison.settings[name] for name in names})
+    # Two models have their own prices. One model at two prices compares only the price lists.
+    costs_compare = "prices" not in unlike or "policy.model" in unlike
+    gain, spent = tables.difference(pair["solved"]), pair["cost_usd"]["mean"]
+    cost = f" and {tables.signed_usd(spent)}" if spent and costs_compare else ""
+    is_part = any(pair["tasks"] < comparison.arms[name]["tasks"] for name in names)
+    where = f", on the {pair['tasks']:,d} tasks that both have graded" if is_part else ""
+    yield f"Against {pair['against']}, the next best, that is {gain} points{cost}{where}."
     if not _side(pair["solved"]):
         yield "The difference in solve rate may be chance."
-    if sides := Counter(_side(at["work_tree"]) for at in pair["budgets"]):
-        yield (
-            f"For the same money it is ahead at {sides[1]} of {sides.total()} budgets, behind at "
-            f"{sides[-1]}, and within chance at {sides[0]}."
-        )
+    if len(causes := unlike.keys() - {"prices"}) > 1:
+        yield f"These two differ in {len(causes)} settings, so no one of them can be credited."
+    if not costs_compare:
+        yield "Their prices differ, so their costs and budgets do not compare."
+        return
+    for reading, title in READING_TITLES.items():
+        if sides := Counter(_side(at[reading]) for at in pair["budgets"]):
+            yield (
+                f"For the same money, by “{title.lower()}”, it is ahead at {sides[1]} of "
+                f"{sides.total()} budgets, behind at {sides[-1]}, and within chance at {sides[0]}."
+            )
 
 
 def _side(found: dict[str, Any] | None) -> int:
@@ -44,8 +75,8 @@ def cautions(comparison: Comparison) -> Iterator[str]:
     for name, arm in comparison.arms.items():
         if arm["errors"] or arm["not_run"]:
             yield (
-                f"{name}: {arm['errors']} errors and {arm['not_run']} episodes that have not run "
-                "count as unsolved. The same command finishes them."
+                f"{name}: {arm['errors']} errors and {arm['not_run']} unfinished episodes have no "
+                "grade, so its rates are lower bounds. The same command finishes them."
             )
         if ungraded := sum(at["ungraded"] for at in arm["budgets"]):
             yield f"{name}: {ungraded} budget stops count as unsolved until a rerun grades them."

@@ -10,7 +10,7 @@ import jinja2
 
 from autocompact.cache import built
 from autocompact.files import write_atomically
-from autocompact.report import findings, plots, tables, timing
+from autocompact.report import findings, plots, settings, tables, timing
 from autocompact.report.comparison import arm_label, compare
 from autocompact.report.episode_store import EpisodeStore
 from autocompact.report.results import Results, read_results
@@ -47,6 +47,7 @@ class Report:
             episodes=list(self._episodes()),
             vega=_vega(),
             tables=tables,
+            settings=settings,
             plots=plots,
             findings=findings,
             timing=timing,

@@ -19,7 +19,7 @@ THEME = {
     "legend": {**_INK, "labelFontSize": 12, "orient": "bottom", "columns": 3, "title": None},
     "title": {"color": "currentColor", "anchor": "start", "fontSize": 14, "fontWeight": 600},
 }
-_READINGS = {"submitted": "Submitted within the budget", "work_tree": "Work tree at the stop"}
+READING_TITLES = {"submitted": "Submitted within the budget", "work_tree": "Work tree at the stop"}
 _BINS = 20
 
 
@@ -56,7 +56,7 @@ def budget_curves(comparison: Comparison) -> dict[str, Plot]:
     ]
     colours = _colours([*comparison.arms]) | {"legend": {"symbolOpacity": 1}}
     plots = {}
-    for reading, title in _READINGS.items():
+    for reading, title in READING_TITLES.items():
         rows = [
             {"arm": name, "usd": at["usd"], "rate": at[reading]}
             | dict(zip(("low", "high"), at[f"{reading}_interval"], strict=True))

@@ -19,7 +19,7 @@ from autocompact.evaluate.roster import Listed, read_roster
 from autocompact.evaluate.summary import summarize
 from autocompact.evaluate.timing import TIMING, Measurement, summarize_timing
 from autocompact.files import read_json, whole_lines
-from autocompact.runner.folder import read_episodes, read_manifest
+from autocompact.runner.folder import is_live, read_episodes, read_manifest
 
 EXAMPLES = "examples.json"
 OPTIMIZATION = "optimization.json"
@@ -45,9 +45,12 @@ class Results:
     measured: dict[str, Arm]
     arms: dict[str, dict[str, Any]]  # Their summaries.
     roster: list[Listed]
-    metrics: list[dict[str, Any]]  # One for each update of a training job.
+    metrics: list[dict[str, Any]]  # One for each update, after GRPO's held-out start if any.
     stages: list[Path]
     corrections: list[Correction]  # The first ones.
+    identities: dict[str, dict[str, Any]]  # For each arm, all that shapes its results.
+    configs: dict[str, Config]  # Each arm's.
+    is_live: bool  # A job is running in the folder.
     details: dict[str, Any]  # A collection's `data`; SFT's `examples` and `check`.
 
     @property
@@ -58,6 +61,12 @@ class Results:
     def columns(self) -> list[str]:
         keys = dict.fromkeys(key for update in self.metrics for key in update)
         return [key for key in keys if key not in ("groups", "alarm")]
+
+    def state(self, episode: Figures) -> str:
+        """Return the episode's outcome, or else why it has none."""
+        if episode.outcome != "error" or episode.failed:
+            return episode.outcome
+        return "running" if self.is_live else "unfinished"
 
     @property
     def alarm(self) -> str | None:
@@ -73,7 +82,7 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
     evaluations = sorted(path.name for path in (run / "episodes").glob("*"))  # GRPO's.
     for arm in dict.fromkeys([*manifest.identity, *evaluations]):
         settings, figures = manifest.settings(arm), []
-        budgets = budgets_of(config, settings)
+        budgets = budgets_of(run, config, settings)
         for episode in read_episodes(run, arm, skim=config.job != "collect"):
             figures.append(measure(episode, settings, budgets))
             corrections += islice(_corrections(episode), _CORRECTIONS - len(corrections))
@@ -97,7 +106,10 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
     metrics = [msgspec.json.decode(line) for line in whole_lines(run / "metrics.jsonl")]
     names = dict.fromkeys([*config.stages, *_PARTS])
     stages = [run / name for name in names if (run / name / "manifest.json").exists()]
-    return Results(run, config, arms, summaries, roster, metrics, stages, corrections, details)
+    about = manifest.identity, {arm: manifest.settings(arm) for arm in arms}, is_live(run)
+    return Results(
+        run, config, arms, summaries, roster, metrics, stages, corrections, *about, details
+    )
 
 
 def _planned(config: Config, roster: list[Listed], episodes: list[Figures]) -> dict[str, int]:
@@ -119,12 +131,13 @@ def _corrections(episode: Episode) -> Iterator[Correction]:
 
 
 def spelled(message: Message) -> str:
-    """A message's text and calls, for people to read."""
+    """A message's reasoning, text and calls, for people to read."""
     calls = [
         f"{call.name}({', '.join(f'{key}={value!r}' for key, value in call.arguments.items())})"
         for call in message.calls
     ]
-    return "\n".join(filter(None, [message.content, *calls]))
+    thought = message.reasoning and f"[reasoning]\n{message.reasoning}\n[end of reasoning]"
+    return "\n".join(filter(None, [thought, message.content, *calls]))
 
 
 def _details(run: Path) -> dict[str, Any]:

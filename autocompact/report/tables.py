@@ -1,11 +1,13 @@
 """Figures as rows of text, headings first."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from autocompact.episode import ProbeVerdict, Reason
 from autocompact.evaluate.summary import READINGS
-from autocompact.report.comparison import Comparison
+
+if TYPE_CHECKING:
+    from autocompact.report.comparison import Comparison
 
 type Summary = Mapping[str, Any]
 type Cell = Callable[[Summary], str]
@@ -35,6 +37,19 @@ def rate(found: Summary, key: str) -> str:
         return MISSING
     low, high = found[f"{key}_interval"]
     return f"{found[key]:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def ungraded(arm: Summary) -> int:
+    return int(arm["errors"] + arm["not_run"])
+
+
+def solved(arm: Summary) -> str:
+    """While grades are missing there is no solve rate, only its bounds."""
+    if not ungraded(arm):
+        return rate(arm, "solved")
+    return (
+        f"{arm['solved']:.1%} to {arm['solved_at_most']:.1%} ({ungraded(arm):,d} without a grade)"
+    )
 
 
 def points(value: float) -> str:
@@ -67,9 +82,11 @@ def arms_table(arms: Mapping[str, Summary]) -> Table:
     return _table(
         arms,
         {
-            "solved (95% interval)": lambda arm: rate(arm, "solved"),
+            "solved (95% interval)": solved,
             "official harness": lambda arm: rate(arm, "solved_harness"),
-            "stricter verdict": _plain("solved_strict", ".1%"),
+            "stricter verdict": lambda arm: (
+                "at least " * bool(ungraded(arm)) + number(arm["solved_strict"], ".1%")
+            ),
             "exact match": _plain("exact_match", ".1%"),
             "F1": _plain("f1", ".1%"),
             "headroom won": lambda arm: rate(arm, "headroom_won"),

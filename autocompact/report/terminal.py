@@ -16,7 +16,16 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def episode_list(results: Results) -> str:
     episodes = (episode for arm in results.measured.values() for episode in arm.episodes)
-    rows = [[e.id, e.outcome, e.reason, str(e.steps), str(len(e.firings))] for e in episodes]
+    rows = [
+        [
+            e.id,
+            results.state(e),
+            e.reason.replace("unfinished", "-"),
+            str(e.steps),
+            str(len(e.firings)),
+        ]
+        for e in episodes
+    ]
     return table([["episode", "outcome", "ended by", "steps", "compactions"], *rows])
 
 
@@ -59,4 +68,5 @@ def _parts(episode: Episode, first_turn: int) -> Iterator[str]:
             yield "\n".join(["== changes that the reward leaves out", *episode.grade.ignored])
         yield f"== official verdict: {'resolved' if episode.grade.official else 'unresolved'}"
     yield from (f"== infrastructure error\n{cause}" for cause in episode.failures)
-    yield f"== {episode.outcome} ({episode.reason or 'unfinished'})"
+    outcome = episode.outcome if episode.grade or episode.failure else "no grade yet"
+    yield f"== {outcome} ({episode.reason or 'unfinished'})"

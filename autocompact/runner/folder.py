@@ -1,19 +1,21 @@
 """The run folder: its lock, its manifest, and where its episodes lie."""
 
 import fcntl
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import tenacity
 
 from autocompact.config import Config
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.errors import UserError
 from autocompact.files import read_json, write_json
 from autocompact.journal import read_episode
+from autocompact.prompts import Prompts, load_prompts, load_protocol
 
 _WRITTEN = (
     "episodes",
@@ -36,11 +38,17 @@ _LISTINGS = (
     "timing.json",
     "official",
     "adapter",
+    "budgets.json",
+    "lineage.json",
     "ut.yaml",
     "utco.yaml",
 )
 _SAME_FOR_ALL_ARMS = ("tasks", "tasks.validate", "repeats", "seed")
 LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
+# `is_live` holds the lock for a moment, which must not turn a job away.
+_lock = tenacity.retry(
+    stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(0.05), reraise=True
+)(fcntl.flock)
 
 
 class Manifest(msgspec.Struct):
@@ -49,6 +57,8 @@ class Manifest(msgspec.Struct):
     versions: dict[str, str]
     identity: dict[str, dict[str, Any]]  # For each arm, all that shapes its results.
     arms: dict[str, dict[str, Any]] = {}  # Each one's settings, as it last ran.
+    prompts: dict[str, Prompts] = {}  # Each arm's, word for word.
+    protocol: str | None = None  # The judge's, in a collection.
 
     def settings(self, arm: str | None = None) -> Config:
         return msgspec.convert(self.arms.get(arm or "", self.config), Config)
@@ -91,7 +101,28 @@ def read_manifest(run: Path) -> Manifest:
     manifest = read_json(path, Manifest)
     if manifest.format != FORMAT_VERSION:
         raise UserError(f"{path} has format {manifest.format}: upgrade autocompact to read it")
+    if "edition" not in manifest.config:
+        _migrate(manifest)
     return manifest
+
+
+def _migrate(manifest: Manifest) -> None:
+    """Spell out what release 0.1 did, where later ones have a setting."""
+    for settings in (manifest.config, *manifest.arms.values()):
+        settings["edition"] = 1
+        for role in ("policy", "judge", "compressor", "optimizer"):
+            if settings[role]["api_key_env"] == "OPENAI_API_KEY":  # It was every host's default.
+                settings[role]["api_key_env"] = None
+    for identity in manifest.identity.values():
+        roles = [key.removesuffix(".model") for key in identity if key.endswith(".model")]
+        identity |= {f"{role}.request": {} for role in roles} | {"edition": 1}
+        identity |= {f"{role}.api": "chat" for role in roles if role != "judge"}
+
+
+def stored_edition(runs: Iterable[Path]) -> int | None:
+    """Return the edition in which these folders were begun, if any of them was."""
+    begun = [run for run in runs if (run / "manifest.json").is_file()]
+    return min((read_manifest(run).config["edition"] for run in begun), default=None)
 
 
 def record_manifest(
@@ -103,12 +134,14 @@ def record_manifest(
     """Refuses to mix new work with stored work that was made under other settings."""
     stored: dict[str, dict[str, Any]] = {}
     settings = msgspec.to_builtins(arms or {})
+    prompts = {arm: load_prompts((arms or {}).get(arm, config)) for arm in identity}
     if not (run / "manifest.json").exists():
         if clash := [name for name in _WRITTEN + _LISTINGS if (run / name).exists()]:
             raise UserError(f"{run} is not a run folder, and its {clash[0]} would be overwritten")
-    elif any((run / name).exists() for name in _WRITTEN):
+    elif _has_results(run):
         earlier = read_manifest(run)
         stored, settings = earlier.identity, earlier.arms | settings
+        prompts = earlier.prompts | prompts
     first = next(iter(identity.values()))
     if any(old["job"] != first["job"] for old in stored.values()):
         raise UserError(f"{run} holds another kind of job: choose a new `out`")
@@ -118,9 +151,16 @@ def record_manifest(
             changes = "; ".join(f"{key} was {old[key]}, is now {new[key]}" for key in changed)
             raise UserError(f"{run} cannot be resumed ({changes}): choose a new `out`")
     described = msgspec.to_builtins(config), installed_versions()
-    write_json(
-        run / "manifest.json", Manifest(FORMAT_VERSION, *described, stored | identity, settings)
-    )
+    by_protocol = config.job == "collect" and config.judge.kind != "rules"
+    texts = prompts, load_protocol(config).text if by_protocol else None
+    manifest = Manifest(FORMAT_VERSION, *described, stored | identity, settings, *texts)
+    write_json(run / "manifest.json", manifest)
+
+
+def _has_results(run: Path) -> bool:
+    """A job whose first request was refused has none, so its settings may still be mended."""
+    others = any((run / name).exists() for name in _WRITTEN if name != "episodes")
+    return others or any((run / "episodes").glob("*/*.jsonl"))
 
 
 def installed_versions() -> dict[str, str]:
@@ -131,13 +171,25 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
+def is_live(run: Path) -> bool:
+    """Return whether a job is running in the folder, or in the run that holds it."""
+    for lock in (run / ".lock", run.absolute().parent / ".lock"):
+        with suppress(FileNotFoundError), lock.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            return False
+    return False
+
+
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
     """The kernel frees the lock however the job ends."""
     run.mkdir(parents=True, exist_ok=True)
     with (run / ".lock").open("w") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"another job is running in {run}") from None
         yield

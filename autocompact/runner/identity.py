@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from autocompact.compaction import find_strategy
-from autocompact.config import Config, HelperConfig, JudgeConfig, PolicyConfig
+from autocompact.config import Config, HelperConfig, PolicyConfig
 from autocompact.files import find, find_model, read_text
 from autocompact.hashing import digest
 from autocompact.prompts import load_prompts, load_protocol
@@ -47,7 +47,8 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     found |= {
         "job": config.job,
         "seed": config.seed,
-        "prompts": digest(load_prompts(config.prompts)),
+        "edition": config.edition,
+        "prompts": digest(load_prompts(config)),
         **_policy("policy", config.policy, trained=config.job in ("sft", "grpo")),
     }
     if "context.strategy" in found:
@@ -60,13 +61,15 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     if tasks:
         found["tasks"] = f"{len(tasks)} tasks with hash {digest(tasks)[:12]}"
         found["tasks.validate"] = validates(config)
+    if config.job == "grpo" and config.grpo.eval_share:
+        found["tasks.split_by"] = config.tasks.split_by
     if config.job in ("collect", "evaluate", "optimize"):
         found["repeats"] = config.repeats
     if config.job in ("sft", "grpo"):
         found["runtime"] = config.runtime
         for key in ("max_grad_norm", "lora_rank", "lora_alpha"):
             found[f"learner.{key}"] = getattr(config.learner, key)
-    return found | (_judge(config.judge) if config.job == "collect" else {})
+    return found | (_judge(config) if config.job == "collect" else {})
 
 
 def _policy(key: str, policy: PolicyConfig, trained: bool = False) -> dict[str, Any]:
@@ -78,6 +81,8 @@ def _policy(key: str, policy: PolicyConfig, trained: bool = False) -> dict[str, 
         "template": digest(read_text(template)) if template else None,
         "temperature": policy.temperature,
         "top_p": policy.top_p,
+        "api": policy.api,
+        "request": policy.request,
     }
     return {f"{key}.{name}": value for name, value in found.items()}
 
@@ -94,9 +99,9 @@ def _strategy(config: Config) -> dict[str, Any]:
     return found | (_helper("compressor", config.compressor) if context.may_compress else {})
 
 
-def _judge(judge: JudgeConfig) -> dict[str, Any]:
-    protocol = load_protocol(judge.protocol)
-    found = {
+def _judge(config: Config) -> dict[str, Any]:
+    judge, protocol = config.judge, load_protocol(config)
+    found: dict[str, Any] = {
         "kind": judge.kind,
         "rules": judge.rules,
         "continuation_turns": judge.continuation_turns,
@@ -104,7 +109,8 @@ def _judge(judge: JudgeConfig) -> dict[str, Any]:
     if judge.kind != "rules":
         found["protocol"] = f"version {protocol.version} with hash {digest(protocol.text)[:12]}"
     if judge.kind == "model":
-        found |= {key: getattr(judge, key) for key in ("model", "temperature", "reasoning_effort")}
+        keys = "model", "temperature", "reasoning_effort", "request"
+        found |= {key: getattr(judge, key) for key in keys}
     return {f"judge.{key}": value for key, value in found.items()}
 
 

@@ -14,7 +14,7 @@ from autocompact.tasks.task import Task
 def check_room(config: Config, tasks: Sequence[Task]) -> None:
     """Refuses a window in which some task cannot even begin."""
     strategy = find_strategy(config.context.strategy)(config.context)
-    prompts, offers = load_prompts(config.prompts), strategy.offers_tool
+    prompts, offers = load_prompts(config), strategy.offers_tool
     ruler = load_ruler(config.policy, tool_schemas(offers))
     for task in tasks:
         opening = prompts.opening(task.statement, offers)

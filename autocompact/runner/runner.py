@@ -14,7 +14,7 @@ from autocompact.compaction import find_strategy
 from autocompact.config import Config, HelperConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start
-from autocompact.errors import InfrastructureError, UserError
+from autocompact.errors import InfrastructureError, Rejected, UserError
 from autocompact.forks import fork_entries
 from autocompact.grading.grader import Grader
 from autocompact.journal import Journal, read_episode
@@ -57,10 +57,10 @@ class Attempt:
 class Runner:
     def __init__(self, config: Config, policy: Policy, reviewer: Reviewer | None = None) -> None:
         self._config, self._policy, self._reviewer = config, policy, reviewer
-        self._prompts = load_prompts(config.prompts)
+        self._prompts = load_prompts(config)
         self._offers_compact = find_strategy(config.context.strategy).offers_tool
         helper = config.compressor if config.context.may_compress else HelperConfig()
-        self._compressor, self._compressor_config = load_helper(config, helper)
+        self._compressor, self._compressor_config = load_helper(config, helper, "compressor")
         self._sandboxes = Sandboxes(config)
         self._grader = Grader(config, self._sandboxes, Path(config.out, "grades"))
         self._slots = asyncio.Semaphore(config.concurrency)
@@ -79,9 +79,16 @@ class Runner:
                     await self._finish(journal, attempt.task)
                     break
                 except InfrastructureError as error:
-                    journal.commit(Failure(str(error)))
-            else:
-                log.warning("%s is an error: %s", attempt.id, journal.episode.failures[-1])
+                    journal.commit(failure := Failure(str(error), isinstance(error, Rejected)))
+                except UserError, OSError:  # The settings, or this machine, fail every episode.
+                    raise
+                except Exception as error:
+                    log.exception("%s met a fault in autocompact or a plug-in", attempt.id)
+                    journal = self._open(path, attempt)  # Half of a move must not be stored.
+                    journal.commit(failure := Failure(repr(error), final=True))
+                if failure.final or retry == self._config.retries:
+                    log.warning("%s is an error: %s", attempt.id, failure.cause)
+                    break
         return journal.episode
 
     def _open(self, path: Path, attempt: Attempt) -> Journal:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from autocompact.config import TasksConfig
+from autocompact.config import Config, TasksConfig
 from autocompact.errors import Unavailable, UserError
 from autocompact.files import read_rows
 from autocompact.hashing import digest
@@ -142,21 +142,35 @@ def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
     tasks = tasks[: config.limit]
     if config.part == "all":
         return tasks
-    training, test = split_tasks(tasks, config.test_share)
+    training, test = split_tasks(tasks, config.test_share, config, "part")
     return test if config.part == "test" else training
 
 
-def split_tasks(tasks: Sequence[Task], share: float) -> tuple[list[Task], list[Task]]:
-    """The rest, and that share. By id alone, so that runs with other seeds split alike."""
-    chosen = set(sorted((task.id for task in tasks), key=digest)[: int(share * len(tasks))])
+def split_tasks(
+    tasks: Sequence[Task], share: float, config: TasksConfig, purpose: str
+) -> tuple[list[Task], list[Task]]:
+    """Return the rest, and about that share. A task's side depends on its id and `purpose` alone.
+
+    Without `purpose`, a split of one side of another split would hold out nothing.
+    """
+    ids = [task.id for task in tasks]
+    if config.split_by == "rank":
+        chosen = set(sorted(ids, key=digest)[: int(share * len(ids))])
+    else:
+        chosen = {name for name in ids if int(digest(purpose, name), 16) < share * 16**32}
     return [t for t in tasks if t.id not in chosen], [t for t in tasks if t.id in chosen]
 
 
 def _only(tasks: list[Task], field: str, values: Iterable[str], holder: str) -> list[Task]:
     wanted = {value.lower(): value for value in values}
     if missing := wanted.keys() - {getattr(task, field).lower() for task in tasks}:
-        raise UserError(f"{holder} has no {_listed(wanted[value] for value in missing)}")
+        raise UserError(f"{holder} has no {listed(wanted[value] for value in missing)}")
     return [task for task in tasks if getattr(task, field).lower() in wanted]
+
+
+def split_for_grpo(tasks: Sequence[Task], config: Config) -> tuple[list[Task], list[Task]]:
+    """Return the tasks that GRPO trains on, and those that it evaluates on."""
+    return split_tasks(tasks, config.grpo.eval_share, config.tasks, "eval")
 
 
 def held_out_sets(config: TasksConfig) -> Iterator[tuple[str, list[Task]]]:
@@ -173,11 +187,9 @@ def held_out_sets(config: TasksConfig) -> Iterator[tuple[str, list[Task]]]:
 def refuse_overlap(training: Sequence[Task], evaluation: Sequence[Task], name: str) -> None:
     """A task is shared if it has the same id, or under another the same statement and fix."""
     ids = {task.id.lower() for task in evaluation}
-    contents = {(task.statement, task.gold_patch) for task in evaluation if task.gold_patch}
+    contents = {*map(content_hash, evaluation)} - {""}
     if shared := [
-        task.id
-        for task in training
-        if task.id.lower() in ids or (task.statement, task.gold_patch) in contents
+        task.id for task in training if task.id.lower() in ids or content_hash(task) in contents
     ]:
         raise UserError(
             f"the training set shares {len(shared)} tasks with the evaluation set {name}: "
@@ -185,7 +197,12 @@ def refuse_overlap(training: Sequence[Task], evaluation: Sequence[Task], name: s
         )
 
 
-def _listed(names: Iterable[str]) -> str:
+def content_hash(task: Task) -> str:
+    """Return a name for the task's statement and fix, or nothing if it has no fix."""
+    return digest(task.statement, task.gold_patch) if task.gold_patch else ""
+
+
+def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - _NAMES_SHOWN} more" if len(ordered) > _NAMES_SHOWN else ""
     return ", ".join(ordered[:_NAMES_SHOWN]) + more

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from autocompact.train.kernels import Kernel
 from autocompact.train.packing import Stretch
@@ -36,6 +36,9 @@ def attend(
     **_: object,
 ) -> tuple[torch.Tensor, None]:
     """With no layout, each row is causal from its start."""
+    if extra := query.shape[-1] - value.shape[-1]:  # Latent attention has shorter values.
+        padded = pad(value, (0, extra))
+        return attend(module, query, key, padded, None, scaling, layout)[0][..., :-extra], None
     if layout is None:
         return _causal(query, key, value, scaling), None
     if layout.kernel is None:

@@ -10,6 +10,7 @@ from autocompact.config import Config, LearnerConfig
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
 from autocompact.files import append_line, atomic_folder, read_json, write_atomically, write_json
+from autocompact.lineage import write_lineage
 from autocompact.tracking import Tracker
 from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
@@ -22,6 +23,7 @@ class Progress(msgspec.Struct):
     format: int = FORMAT_VERSION
     metrics: list[Metrics] = []  # One for each update.
     ledger: Ledger = msgspec.field(default_factory=Ledger)
+    start: Metrics | None = None  # The held-out score before the first update.
 
     @property
     def step(self) -> int:
@@ -44,8 +46,14 @@ class Checkpoints:
                 raise UserError(f"{saved[-1]} has a newer format: upgrade autocompact to read it")
             learner.restore(saved[-1])
         self._saved_step = self.progress.step
-        lines = msgspec.json.Encoder().encode_lines(self.progress.metrics)
+        start = [self.progress.start] if self.progress.start else []
+        lines = msgspec.json.Encoder().encode_lines([*start, *self.progress.metrics])
         write_atomically(run / "metrics.jsonl", lines)
+
+    def record_start(self, metrics: Metrics) -> None:
+        self.progress.start = {"step": 0, **metrics}
+        append_line(self._run / "metrics.jsonl", self.progress.start)
+        self.track(self.progress.start)
 
     def record(self, metrics: Metrics) -> None:
         """Counts one update, and saves if that is due."""
@@ -76,6 +84,7 @@ def export_model(config: Config, learner: Learner, tokenizer: Any, length: objec
     with atomic_folder(run / "model") as folder:
         learner.export(folder)
         tokenizer.save_pretrained(folder)
+        write_lineage(run, folder)
         (folder / ".steps").write_text(str(length))
 
 

@@ -20,7 +20,7 @@ from autocompact.journal import read_episode
 from autocompact.policies.tokens import Request
 from autocompact.runner.folder import journal_paths
 from autocompact.runner.runner import Attempt, for_each
-from autocompact.tasks.load import split_tasks
+from autocompact.tasks.load import split_for_grpo
 from autocompact.tasks.task import Task
 from autocompact.train import held_out
 from autocompact.train.batch import Batch, Row
@@ -44,10 +44,12 @@ class Grpo:
         self, config: Config, tasks: Sequence[Task], runtime: Runtime, checkpoints: Checkpoints
     ) -> None:
         self._config, self._settings = config, config.grpo
-        self._tasks, self._held_out = split_tasks(tasks, config.grpo.eval_share)
+        self._tasks, self._held_out = split_for_grpo(tasks, config)
+        if config.grpo.eval_share and not self._held_out:
+            log.warning("grpo.eval_share holds out none of these %d tasks: raise it", len(tasks))
         self._runtime, self._checkpoints = runtime, checkpoints
         self._progress, self._ledger = checkpoints.progress, checkpoints.progress.ledger
-        self._steps = planned_steps(config.grpo, len(tasks))
+        self._steps = planned_steps(config.grpo, len(self._tasks))
         self._running: dict[int, asyncio.Task[Group]] = {}
         self._finished: dict[int, Group] = {}
         self._errors, self._discards = ErrorRate(config.grpo), Discards(Path(config.out))
@@ -58,7 +60,7 @@ class Grpo:
         await self._runtime.publish(progress.step)
         try:
             if self._held_out and progress.step == 0:
-                self._checkpoints.track({"step": 0, **await self._evaluate(0)})
+                self._checkpoints.record_start(await self._evaluate(0))
             with tqdm(desc="grpo", total=self._steps, initial=progress.step, unit="step") as bar:
                 while progress.step < self._steps and not self._is_spent(progress.metrics):
                     began = time.monotonic()

@@ -13,8 +13,10 @@ def total_groups(config: GrpoConfig, tasks: int) -> int | None:
 
 
 def planned_steps(config: GrpoConfig, tasks: int) -> int:
-    """`tasks` includes the held-out ones."""
-    total = total_groups(config, tasks - int(config.eval_share * tasks))
+    """`tasks` counts those that are trained on."""
+    if not tasks:
+        raise UserError(f"grpo.eval_share={config.eval_share:g} leaves no task to train on")
+    total = total_groups(config, tasks)
     steps = config.steps or (total or 0) // config.batch_size
     if total is not None and max(steps, 1) * config.batch_size > total:
         raise UserError(

@@ -15,7 +15,10 @@ from autocompact.train.kernels import KERNELS, Kernel
 from autocompact.train.packing import Shares, pack, plan
 
 # In these, tokens meet only in plain causal attention, and the output layer comes last.
-PACKED_MODELS = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+PACKED_MODELS = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("glm4", "glm4_moe", "glm4_moe_lite", "deepseek_v3"),  # Kimi K2 is a deepseek_v3.
+)
 _CPU_TOKENS = 2048
 _ATTENTION = "autocompact"
 
@@ -83,10 +86,14 @@ def compile_layers(model: Any) -> None:
 
 
 def _obstacle(config: Any) -> str | None:
-    if config.model_type not in PACKED_MODELS:
-        return f"{config.model_type} is not among the models that can be packed"
     if getattr(config, "sliding_window", None):
         return "the model has a sliding window"
+    if getattr(config, "index_topk", None):
+        return "the model's sparse attention would choose among the tokens of other rows"
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        return "the model's linear attention would carry its state from one row into the next"
+    if config.model_type not in PACKED_MODELS:
+        return f"{config.model_type} is not among the models that can be packed"
     if (kind := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
         return f"the model's {kind} rotary embedding depends on the longest row"
     return None

@@ -86,6 +86,7 @@ function messageView(message, row, query) {
     "div",
     { className: `message ${message.role} ${trained?.kind ?? (discarded ? "discarded" : "")}` },
     element("small", {}, words.filter(Boolean).join(" · ")),
+    message.reasoning && [element("small", {}, "reasoning"), block(message.reasoning, query, "reasoning")],
     message.text && (prose ? element("p", {}, marked(message.text, query)) : block(message.text, query)),
     (message.calls ?? []).map((call) => callView(call, query)),
     message.note && element("p", { className: "caution" }, message.note),
