@@ -45,7 +45,8 @@ ON_GPU = {
 }
 ON_CPU = {"cpu": Workload()}
 ON_CPU |= {f"cpu_{name}": replace(workload, episodes=2) for name, workload in SHAPES.items()}
-CASES = ["gradient", *ON_GPU, *ON_CPU]
+GRADIENTS = {"gradient": MOE, "gradient_dense": DENSE}
+CASES = [*GRADIENTS, *ON_GPU, *ON_CPU]
 PASS_TOKENS = 32768  # The default of learner.micro_batch_tokens.
 _DEPTHS, _CPU_SHRINK = (2, 4), 32
 _PEAKS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # Dense bf16.
@@ -59,8 +60,9 @@ def measure(cases: Sequence[str]) -> Iterator[Line]:
             yield _on_cpu(case)
         elif not torch.cuda.is_available():
             print(f"{case}: not measured, as it needs a GPU", file=sys.stderr)
-        elif case == "gradient":
-            yield from check_gradient(MOE, Workload(episodes=4, shrink=4), torch.device("cuda"))
+        elif case in GRADIENTS:
+            workload = Workload(episodes=4, shrink=4)
+            yield from check_gradient(GRADIENTS[case], workload, torch.device("cuda"))
         else:
             yield from extrapolate(case, *ON_GPU[case], torch.device("cuda"))
 
@@ -154,9 +156,10 @@ def check_gradient(
     batch = make_batch(workload, shape["vocab_size"])
 
     def gradient(dtype: torch.dtype, **switches: bool) -> list[torch.Tensor]:
-        ours(model := _model(shape, _DEPTHS[0], device).to(dtype), 1, PASS_TOKENS, **switches)(
-            batch
-        )
+        model = _model(shape, _DEPTHS[0], device)
+        if dtype == torch.float32:  # A cast to bf16 would also round the rotary frequencies.
+            model.float()
+        ours(model, **switches)(batch)
         return _gradient(model)
 
     exact = gradient(torch.float32, packing=False)

@@ -40,6 +40,9 @@ def exact_gradient(model, batch, reference=None):
                     ratio = (logits / batch.temperature).softmax(-1)[row.ids[place]] / logprob.exp()
                     loss = loss + batch.kl * (ratio - ratio.log() - 1) / batch.tokens
     loss.backward()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradient = torch.cat([parameter.grad.flatten() for parameter in trained])
-    return loss.item(), gradient, ratios
+    return loss.item(), flat_gradient(model), ratios
+
+
+def flat_gradient(model):
+    """A sparse attention's indexer gets no gradient."""
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])

@@ -88,16 +88,17 @@ def test_bad_hermes_json_is_a_format_error(body):
         parse_hermes(f"<tool_call>\n{body}\n</tool_call>", TOOLS)
 
 
-def test_a_call_inside_reasoning_does_not_run():
-    text = f"<think>\n{xml('bash', command='rm a')}\n</think>\n\n{xml('submit')}"
-    assert parse_xml(text, TOOLS)[1] == [SUBMIT]
+def test_a_call_inside_reasoning_does_not_run(qwen_thinking):
+    thought = '<tool_call>\n{"name": "bash", "arguments": {"command": "rm a"}}\n</tool_call>'
+    ids = qwen_thinking.reply(Message("assistant", "judge", "", (SUBMIT,), reasoning=thought))
+    assert qwen_thinking.read(ids, TOOLS).calls == (SUBMIT,)
 
 
 @given(values=st.lists(TRICKY, min_size=1, max_size=3))
 def test_hermes_calls_survive_the_real_template(qwen_thinking, values):
     calls = [bash(value) for value in values]
     ids = qwen_thinking.reply(Message("assistant", "judge", "", tuple(calls)))
-    assert qwen_thinking.parse(qwen_thinking.decode(ids[:-1]), TOOLS)[1] == calls
+    assert list(qwen_thinking.read(ids, TOOLS).calls) == calls
 
 
 @given(old=TRICKY, new=TRICKY)
@@ -105,7 +106,7 @@ def test_xml_gives_the_written_call_or_an_error_never_a_shortened_one(qwen, old,
     call = ToolCall("edit", {"old": old, "new": new})
     text = qwen.decode(qwen.reply(Message("assistant", "judge", "", (call,)))[:-1])
     try:
-        assert qwen.parse(text, TOOLS)[1] == [call]
+        assert parse_xml(text, TOOLS)[1] == [call]
     except MalformedCall:
         assert "parameter" in old + new
 

@@ -99,8 +99,9 @@ def test_a_refused_key_stops_the_job_and_is_written_nowhere(
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test-secret")
     refusal = {"error": {"message": "Incorrect key sk-test-secret"}}
+    named = "policy.api_key_env=OPENAI_API_KEY"
     for status, expected in ((401, 1), (500, 3)):
-        code, requests = evaluate([(status, refusal)], "retries=0")
+        code, requests = evaluate([(status, refusal)], "retries=0", named)
         assert (code, len(requests)) == (2, expected)
     written = [path.read_text() for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert "sk-test-secret" not in "".join([*written, *capsys.readouterr()])

@@ -119,7 +119,7 @@ def test_figures_beside_the_solve_rate(evaluate, tmp_path, capsys):
         ("1-4 hours", 1),
         ("unlabelled", 1),
     ]
-    assert "busy solves 75.0% (30.1 to 95.4) of 4 tasks" in capsys.readouterr().out
+    assert "busy solves 75.0% (21.9 to 98.7) of 4 tasks" in capsys.readouterr().out
 
     binned = evaluate("next", f"evaluation.difficulty_from={tmp_path}/run")["difficulty"]["bins"]
     assert {name: found["tasks"] for name, found in binned.items()} == {

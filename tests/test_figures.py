@@ -90,6 +90,6 @@ async def test_firings_that_track_the_threshold_are_flagged(tmp_path, qwen):
         assert [firing.compaction.trigger for firing in episode.rewrites] == ["model"] * 5
         return summary_of(episode)["behaviour"]["tracks_threshold"]
 
-    assert not await flagged("varied", [10, 300, 600, 50, 450], force_at=3300)
-    assert await flagged("late", [10, 600, 600, 50, 600], force_at=3300)
+    assert not await flagged("varied", [10, 300, 600, 50, 450], force_at=3700)
+    assert await flagged("late", [10, 600, 600, 50, 600], force_at=3700)
     assert await flagged("regular", [300, 310, 290, 305, 295])

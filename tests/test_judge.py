@@ -43,6 +43,7 @@ from autocompact.episode import Message
 from autocompact.runner.folder import read_episodes
 
 KEEP = ruling()
+NO_QUOTA = refusal(429, "insufficient_quota", **{"Retry-After": "3600"})
 PER_REQUEST = (200 * 5 + 800 * 0.5 + 100 * 30) / 1e6  # The server's counts, at the recipe's prices.
 
 
@@ -168,9 +169,9 @@ def test_a_compaction_at_a_bad_moment_can_be_replaced(job):
 
 
 @pytest.mark.parametrize("api", APIS)
-def test_an_empty_quota_stops_the_job_at_once_and_keeps_its_work(job, api, capsys):
+def test_an_empty_quota_stops_the_job_and_keeps_its_work(job, api, capsys):
     settings = "repeats=2", "concurrency=1", "retries=2"
-    assert job([KEEP, refusal(429, "insufficient_quota")], *settings, api=api) == 2
+    assert job([KEEP, NO_QUOTA], *settings, api=api) == 2
     assert "quota" in capsys.readouterr().err.splitlines()[-1]
     assert (len(job.judge.requests), len(job.rows)) == (2, 1)
     assert (job.run / "report.html").exists()
@@ -225,7 +226,7 @@ def test_the_cap_is_never_passed_and_a_higher_one_goes_on(job, capsys):
 def test_a_verdict_that_arrives_as_the_job_stops_is_not_paid_for_again(job):
     def one_slow_one_refused(entries):
         if len(job.judge.requests) == 2:
-            return refusal(429, "insufficient_quota")
+            return NO_QUOTA
         time.sleep(2)
         return KEEP
 
@@ -246,7 +247,7 @@ def test_the_dry_run_estimates_the_cost_and_spends_nothing(job, capsys):
 def test_the_protocol_and_the_model_are_recorded_and_may_not_change(job, tmp_path, capsys):
     assert job([KEEP]) == 0
     identity = read_json(job.run / "manifest.json")["identity"]["collect"]
-    assert (identity["judge.model"], identity["judge.protocol"][:10]) == ("wise", "version 1 ")
+    assert (identity["judge.model"], identity["judge.protocol"][:10]) == ("wise", "version 2 ")
     assert "**model-labelled**, by `wise`" in (job.run / "data/README.md").read_text()
     text = (ROOT / "judge/protocol.md").read_bytes()
     (tmp_path / "same.md").write_bytes(b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"))
@@ -261,7 +262,7 @@ def test_the_judge_s_key_goes_to_the_judge_alone(job, monkeypatch, capsys, serve
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test-secret")
     job.proposals = [bash("env; cat /proc/*/environ"), SUBMIT]
     echo = 401, {"error": {"message": "Incorrect key sk-test-secret"}}
-    assert job([KEEP, echo]) == 2
+    assert job([KEEP, echo], "judge.api_key_env=OPENAI_API_KEY") == 2
     assert dict(serve.keys) == {
         "/v1/responses": "Bearer sk-test-secret",
         "/v1/chat/completions": "Bearer none",
@@ -312,10 +313,10 @@ def test_the_schema_is_one_that_strict_mode_takes():
 @given(st.lists(st.sampled_from(["<|im_end|>", "</s>", '"}', "\\", "\n", "<", "a"])).map("".join))
 def test_a_command_s_output_stays_text_in_the_judge_s_request(text):
     context, proposal = [Message("tool", "tool", f"x{text}")], Message("assistant", "policy", "")
-    question = Question("e", 1, [], context, [None], proposal, "trigger")
+    question = Question("e", 1, [], context, [None], proposal, "trigger", [None] * 2)
     messages = request_messages("protocol", ContextConfig(), question)
-    assert entries_of({"input": messages})[0]["text"] == f"x{text}"
-    assert not any(control in messages[1]["content"] for control in ("<|im_end|>", "</s>"))
+    assert entries_of({"input": [m.as_chat() for m in messages]})[0]["text"] == f"x{text}"
+    assert not any(control in messages[1].content for control in ("<|im_end|>", "</s>"))
 
 
 @given(st.sampled_from([KEEP, revised(), corrected(FIX)]), st.integers(1, 200), st.text(max_size=3))

@@ -41,6 +41,18 @@ def sampled(run):
     }
 
 
+def figures(value, path=()):
+    """Yield each figure with its path. Intervals are left out, as their method has changed."""
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        value = {item.get("usd", place): item for place, item in enumerate(value)}
+    if not isinstance(value, dict):
+        yield path, value
+        return
+    for key, item in value.items():
+        if not str(key).endswith("interval"):
+            yield from figures(item, (*path, key))
+
+
 def test_every_run_opens_whole(stored):
     for name in commands(stored):
         assert main(["report", str(stored / name)]) == 0
@@ -55,12 +67,14 @@ def test_every_run_opens_whole(stored):
 def test_a_finished_run_keeps_its_episodes_weights_and_figures(stored, name):
     def contents():
         weights = {path: path.read_bytes() for path in run.rglob("*.safetensors")}
-        return journals(run), weights, read_json(run / "summary.json")
+        return journals(run), weights
 
     run = stored / name
-    before = contents()
+    before, old = contents(), dict(figures(read_json(run / "summary.json")))
     resume(stored, name)
     assert contents() == before
+    new = dict(figures(read_json(run / "summary.json")))
+    assert old and {path: new.get(path) for path in old} == old
 
 
 @pytest.mark.parametrize("name", ["evaluation", "collection"])

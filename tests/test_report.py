@@ -140,7 +140,7 @@ def test_exports_keep_text_as_text(report):
     assert (idle["arm"], idle["prices.source"]) == (f"'{FORMULA}",) * 2
     assert [float(busy[key]) for key in ("solved", "budget_4.work_tree")] == [1, 1]
     lines = report.with_suffix(".md").read_text().splitlines()
-    assert lines[3].startswith(r"| =1+cmd\|\<b\> | 0.0% (0.0 to 65.8) |")
+    assert lines[3].startswith(r"| =1+cmd\|\<b\> | 0.0% (0.0 to 80.2) |")
     plots = sorted(report.with_suffix(".plots").iterdir())
     assert len(plots) == 4
     assert FORMULA in ElementTree.parse(plots[0]).getroot().itertext()

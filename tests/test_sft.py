@@ -54,7 +54,10 @@ def test_datasets_loads_both_files_and_any_template_takes_their_rows(
     rows = read_lines(data / "train.jsonl")
     from_parquet = datasets.load_dataset(str(data), cache_dir=cache)["train"]
     from_jsonl = datasets.load_dataset("json", data_files=f"{data}/train.jsonl", cache_dir=cache)
-    assert list(from_parquet) == list(from_jsonl["train"]) == rows
+    assert list(from_jsonl["train"]) == rows
+    for row in rows:  # Parquet has a null where a message has no reasoning.
+        row["messages"] = [{"reasoning_content": None} | message for message in row["messages"]]
+    assert list(from_parquet) == rows
     for row, ours in zip(from_parquet, content(data / "train.parquet", qwen), strict=True):
         theirs = qwen.tokenizer.apply_chat_template(
             row["messages"], row["tools"], return_dict=False

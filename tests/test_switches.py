@@ -200,7 +200,7 @@ def test_wandb_gets_every_metric_and_the_alarm(tmp_path):
 
 
 def test_held_out_tasks_are_evaluated_with_fixed_weights_and_never_trained(tmp_path, capsys):
-    words = "tasks.limit=10", "grpo={eval_share: 0.3, eval_every: 2, steps: 5}"
+    words = "tasks={limit: 10, split_by: rank}", "grpo={eval_share: 0.3, eval_every: 2, steps: 5}"
     assert train(tmp_path, *words) == 0
     seen = {}
     for episode in read_episodes(tmp_path):
@@ -211,10 +211,9 @@ def test_held_out_tasks_are_evaluated_with_fixed_weights_and_never_trained(tmp_p
     held = seen["eval-000000"][0]
     assert seen == {f"eval-{step:06d}": (held, {step}) for step in (0, 2, 4, 5)}
     assert (len(held), len(trained), held & trained) == (3, 7, set())
-    last, arms = (
-        read_lines(tmp_path / "metrics.jsonl")[-1],
-        read_json(tmp_path / "summary.json")["arms"],
-    )
+    first, *_, last = read_lines(tmp_path / "metrics.jsonl")
+    arms = read_json(tmp_path / "summary.json")["arms"]
+    assert (first["step"], first["eval_solved"]) == (0, arms["eval-000000"]["solved"])
     assert last["eval_solved"] == arms["eval-000005"]["solved"]
     assert 0 <= last["sampler_idle"] <= 1 and 0 < last["learner_idle"] <= 1
     # This base model never compacts.

@@ -10,7 +10,6 @@ from autocompact.config import PolicyConfig
 from autocompact.data.segments import segments
 from autocompact.episode import Message
 from autocompact.errors import UserError
-from autocompact.formats.calls import parse_hermes, parse_xml
 from autocompact.formats.encoder import ContextEncoder
 from autocompact.formats.load import load_format
 from autocompact.policies.tokens import Piece
@@ -38,13 +37,13 @@ def test_an_encoder_with_any_past_gives_what_a_fresh_one_does(practice, moves):
 
 
 def test_the_parser_follows_from_the_template(qwen, qwen_thinking):
-    assert (qwen.parse, qwen_thinking.parse) == (parse_xml, parse_hermes)
+    assert (qwen.family, qwen_thinking.family) == ("qwen-xml", "hermes")
 
 
 def test_a_template_that_drops_tools_is_refused_and_another_can_be_supplied(smollm):
     with pytest.raises(UserError, match=r"drops tools.*policy\.template"):
         load_format(PolicyConfig(model=smollm))
-    assert load_format(PolicyConfig(model=smollm, template="hermes")).parse is parse_hermes
+    assert load_format(PolicyConfig(model=smollm, template="hermes")).family == "hermes"
 
 
 async def test_sampled_ids_are_never_encoded_again(tmp_path, qwen):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from exact import exact_gradient, random_batch
+from exact import exact_gradient, flat_gradient, random_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -25,7 +25,7 @@ from autocompact.train.update import UpdateStep
 
 def gradient_of(model, batch, **settings):
     result = LocalLearner(model, LearnerConfig(max_grad_norm=1e9, **settings)).update(batch)
-    return result, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return result, flat_gradient(model)
 
 
 def assert_fast_equals_plain(model, batch, **settings):

@@ -123,7 +123,8 @@ class Endpoint:
             return state.attempt_number >= _ATTEMPTS
         if state.attempt_number == _ATTEMPTS:
             log.warning("trying for up to %g s: %s", patience, self._describe(failed))
-        only_this = is_outage and self._latest_answered > failed.began - _BACKOFF(state)
+        # Others were answered in the latter half of this request's wait.
+        only_this = is_outage and self._latest_answered > failed.began - state.idle_for / 2
         return only_this and state.attempt_number >= _ATTEMPTS_ALONE
 
     def _blame(self, failed: _Failed, body: dict[str, Any]) -> Exception:
