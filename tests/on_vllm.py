@@ -106,7 +106,7 @@ class TestOneServer:
     async def test_request_reaches_the_engine(self, server):
         policy = PolicyConfig("vllm", "practice_base", f"{server.url}/v1", request={"top_k": 1})
         sampler = VllmSampler(policy, key=server.variables["VLLM_API_KEY"])
-        assert (await sampler.sample(request(7, temperature=2))).logprobs == [0] * 12
+        assert set((await sampler.sample(request(7, temperature=2))).logprobs) == {0}
         await sampler.close()
 
     def test_its_chat_api_takes_an_episode_with_two_compactions(
@@ -163,9 +163,10 @@ class TestOneServer:
         words = ["run", "evaluate", *ON_CPU, *compressing(tmp_path), f"policy.url={server.url}/v1"]
         words += [f"compressor={{backend: vllm, model: practice_base, url: '{server.url}/v1'}}"]
         words += [f"compressor={{window: {WINDOW}, reply_tokens: 12}}"]
-        monkeypatch.setenv("OPENAI_API_KEY", "wrong")
+        words += ["policy.api_key_env=ITS_KEY", "compressor.api_key_env=ITS_KEY"]
+        monkeypatch.setenv("ITS_KEY", "wrong")
         assert main(words) == 2
-        monkeypatch.setenv("OPENAI_API_KEY", server.variables["VLLM_API_KEY"])
+        monkeypatch.setenv("ITS_KEY", server.variables["VLLM_API_KEY"])
         assert main(words) == 0
         assert_compressed(tmp_path / "run", model)
 

@@ -31,7 +31,7 @@ class Models:
     def __call__(self, path, body):
         messages = body["messages"]
         if body["model"] == "optimizer" and self.count("optimizer") >= self.quota:
-            return 429, {"error": {"code": "insufficient_quota", "message": "No quota."}}
+            return 402, {"error": {"code": "insufficient_quota", "message": "No quota."}}
         self.asked.append(body)
         assert ("tools" in body) == (body["model"] == "agent")
         reply = getattr(self, body["model"])(messages)
@@ -76,7 +76,7 @@ def acon(serve, tmp_path):
         words = ["run", recipe, f"out={tmp_path}/run", f"tasks.source={tasks}"]
         for role, model in (("policy", "agent"), ("compressor",) * 2, ("optimizer",) * 2):
             words += [f"{role}={{model: {model}, url: '{url}'}}"]
-        return main([*words, "context.history_tokens=400", *overrides])
+        return main([*words, "context.history_tokens=400", "tasks.split_by=rank", *overrides])
 
     tasks = write_rows(tmp_path / "tasks.jsonl", *map(code_task, range(101, 109)))
     run.models = Models()

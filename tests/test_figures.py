@@ -86,10 +86,11 @@ async def test_firings_that_track_the_threshold_are_flagged(tmp_path, qwen):
     async def flagged(name, sizes, **context):
         replies = [r for n in sizes for r in (bash(f"seq {n}"), COMPACT, "Done with it.")]
         context["keep_turns"] = 0
-        episode, _ = await play(tmp_path / name, qwen, [*replies, SUBMIT], context=context)
+        settings = {"context": context, "edition": 1}  # The sizes below suit its short prompt.
+        episode, _ = await play(tmp_path / name, qwen, [*replies, SUBMIT], **settings)
         assert [firing.compaction.trigger for firing in episode.rewrites] == ["model"] * 5
         return summary_of(episode)["behaviour"]["tracks_threshold"]
 
-    assert not await flagged("varied", [10, 300, 600, 50, 450], force_at=3700)
-    assert await flagged("late", [10, 600, 600, 50, 600], force_at=3700)
+    assert not await flagged("varied", [10, 300, 600, 50, 450], force_at=3300)
+    assert await flagged("late", [10, 600, 600, 50, 600], force_at=3300)
     assert await flagged("regular", [300, 310, 290, 305, 295])

@@ -48,9 +48,10 @@ def test_a_killed_grpo_run_trains_every_group_once(tmp_path):
     command += ["grpo={steps: 8, batch_size: 2, group_size: 4, learning_rate: 1e-4}"]
     metrics = tmp_path / "metrics.jsonl"
     for step in (3, 5):
-        kill_when(command, lambda n=step: metrics.exists() and metrics.read_text().count("\n") >= n)
+        kill_when(command, lambda n=step: metrics.exists() and metrics.read_text().count("\n") > n)
     subprocess.run(command, check=True)
-    updates = read_lines(metrics)
+    start, *updates = read_lines(metrics)
+    assert start["step"] == 0 and "eval_solved" in start
     assert sorted(group for update in updates for group in update["groups"]) == [*range(16)]
     assert all(update["staleness"] <= 1 and update["gap"] < 1e-4 for update in updates)
     assert read_json(tmp_path / "summary.json")["arms"]["train"]["episodes"] == 64

@@ -52,7 +52,8 @@ def runs(tmp_path_factory):
             note = ToolCall("edit", {"path": "note", "old": "", "new": MARKUP})
             return 200, chat_response(*([] if body["model"] == "idle" else [FIX]), note, SUBMIT)
         size = 500 * len(body["messages"])
-        return 200, chat_response(steps[size // 1000 - 1], content=MARKUP, prompt_tokens=size)
+        text = f"<think>{MARKUP}</think>{MARKUP}"
+        return 200, chat_response(steps[size // 1000 - 1], content=text, prompt_tokens=size)
 
     folder = tmp_path_factory.mktemp("runs")
     rows = [task_row(instance_id=n, problem_statement=MARKUP, difficulty=MARKUP) for n in "ab"]
@@ -93,7 +94,8 @@ def test_the_page_works_offline_and_markup_stays_text(report, browser, width):
     expect(right.locator("h3").first).to_have_text(f"{FORMULA}/a.0")
     assert (left.bounding_box()["y"] == right.bounding_box()["y"]) == (width > 1000)
     # The task, 3 replies, a command and its output, the summary twice, an edit, patch and tests.
-    assert left.inner_text().count(MARKUP) == 11
+    assert left.inner_text().count(MARKUP) == 11 + 3  # Each reply has its reasoning.
+    expect(left.locator(".reasoning")).to_have_text([MARKUP] * 3)
     for words in ("The model compacted", "Dropped turns 1, 3", "Kept the task and turn 2"):
         expect(left.locator(".rewrite")).to_contain_text(words)
     expect(left).to_contain_text("+    return a + b")

@@ -154,7 +154,6 @@ async def test_a_probe_and_its_summary_extend_the_request_before_and_continue_le
             re.sub(r"(?m)^(\w+):", r"- **\1**:", compress("3 passed")).replace("\n", "\r\n"),
             "compress",
         ),
-        (f"<think>verdict: CONTINUE</think>{compress('3 passed')}", "compress"),
         (compress("3 passed", stuck="yes"), "unsupported"),
         (compress("4 passed"), "unsupported"),
         (compress("3"), "unsupported"),

@@ -40,9 +40,9 @@ QUOTA = Fault(_ERRORS, r"insufficient_quota|billing_not|credit balance", Stopped
 RATE_LIMIT = Fault([429], "", InfrastructureError, inf)
 # The first row that matches applies.
 FAULTS = (
-    # The account's. Some providers use the same code for a throttle that clears in a minute.
-    QUOTA,
+    # The account's. Some providers use QUOTA's words for a throttle that clears in a minute.
     Fault([402], "", Stopped, 0, _QUOTA),
+    QUOTA,
     RATE_LIMIT,
     # The request's, and we can mend it.
     Fault(_ERRORS, _OVERFLOW, WindowExceeded),
