@@ -108,7 +108,7 @@ def test_a_refused_key_stops_the_job_and_is_written_nowhere(
 
 
 def test_errors_score_nothing_and_a_rerun_finishes_only_them(evaluate, tmp_path):
-    settings = "repeats=2", "concurrency=1", "retries=0"
+    settings = "repeats=2", "concurrency=1", "retries=0", "policy.timeout=2"
     evaluate([chat_response(FIX, SUBMIT), (503, {})], *settings)
     arm = the_arm(tmp_path)
     assert (arm["episodes"], arm["errors"], arm["solved"]) == (2, 1, 0.5)
