@@ -45,7 +45,7 @@ def built(kind: str, key: object, build: Callable[[Path], None]) -> Path:
 def run_on_host(
     *command: str | Path, variables: dict[str, str] | None = None, folder: Path | None = None
 ) -> bytes:
-    """For building from the user's own task files. Never for what a model wrote."""
+    """Run one of the host's tools, such as git. Nothing that a model or a task wrote runs so."""
     inherited = {key: value for key, value in os.environ.items() if key not in _OTHER_REPOSITORY}
     try:
         done = subprocess.run(

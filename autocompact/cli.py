@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autocompact import stopping
 from autocompact.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
@@ -31,14 +32,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     from autocompact.jobs.run import run_recipe
     from autocompact.report.findings import findings, headlines
-    from autocompact.report.tables import arms_table
-    from autocompact.report.terminal import table
+    from autocompact.report.terminal import arms_summary
 
     # Under `ray job submit` this may be the head node's copy, not the one that the user edited.
     source = f"{path.absolute()} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
     report = run_recipe(jobs, source)
     if arms := report.runs[0].arms:
-        print(table(arms_table(arms)))
+        print(arms_summary(arms))
     for line in (*findings(report.comparison), *headlines(report.runs[0])):
         print(line)
     print(f"Report: {jobs[-1].config.out}/report.html")
@@ -109,13 +109,14 @@ def export(arguments: argparse.Namespace) -> None:
 
     from autocompact.jobs.export import export_checkpoint
 
-    print(f"{export_checkpoint(arguments.checkpoint, arguments.output)} is in {arguments.output}")
+    checkpoint = export_checkpoint(arguments.checkpoint, arguments.output, arguments.model)
+    print(f"{checkpoint} is in {arguments.output}")
 
 
 def grade(arguments: argparse.Namespace) -> None:
     from autocompact.jobs.task_commands import run_grade
 
-    run_grade(_settings(arguments), arguments.predictions)
+    run_grade(_settings(arguments), arguments.predictions, arguments.log)
 
 
 def prepare(arguments: argparse.Namespace) -> None:
@@ -127,13 +128,16 @@ def prepare(arguments: argparse.Namespace) -> None:
 def validate(arguments: argparse.Namespace) -> None:
     from autocompact.jobs.task_commands import run_validate
 
-    run_validate(_settings(arguments), arguments.output)
+    run_validate(_settings(arguments), arguments.output, arguments.log)
 
 
 def _settings(arguments: argparse.Namespace) -> Config:
     from autocompact.recipe import load_settings
+    from autocompact.tasks.load import check_excluded
 
-    return load_settings(arguments.tasks, arguments.overrides)
+    config = load_settings(arguments.tasks, arguments.overrides)
+    check_excluded([config.tasks])
+    return config
 
 
 def report(arguments: argparse.Namespace) -> None:
@@ -145,6 +149,8 @@ def report(arguments: argparse.Namespace) -> None:
         arguments.output and not path.parent.is_dir()
     ):
         raise UserError(f"--output must be an .html file in a folder that exists, not {path}")
+    if path.exists() and b": autocompact</title>" not in path.read_bytes()[:4096]:
+        raise UserError(f"{path} is not a report, and would be overwritten")
     made = Report(arguments.runs, path, arguments.difficulty_from)
     made.write()
     print(path, *export_report(made), sep="\n")
@@ -152,13 +158,12 @@ def report(arguments: argparse.Namespace) -> None:
 
 def show(arguments: argparse.Namespace) -> None:
     from autocompact.report.results import read_results
-    from autocompact.report.tables import arms_table
-    from autocompact.report.terminal import episode_list, table, transcript
+    from autocompact.report.terminal import arms_summary, episode_list, transcript
     from autocompact.runner.folder import find_episode
 
     if arguments.episode is None:
         results = read_results(arguments.run)
-        print(episode_list(results), table(arms_table(results.arms)), sep="\n\n")
+        print(episode_list(results), arms_summary(results.arms), sep="\n\n")
     else:
         print(transcript(find_episode(arguments.run, arguments.episode)))
 
@@ -206,6 +211,7 @@ def _parser() -> argparse.ArgumentParser:
         "checkpoint", type=Path, help="RUN/checkpoints/STEP, or RUN for its newest"
     )
     command.add_argument("output", type=Path)
+    command.add_argument("--model", help="the run's starting model, if it has moved")
     command.set_defaults(handler=export)
 
     for handler, purpose in (
@@ -219,6 +225,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("predictions", help="a SWE-bench predictions file, gold or empty")
         if handler is prepare:
             command.add_argument("--dry-run", action="store_true", help="list images and commands")
+        else:
+            command.add_argument("--log", action="store_true", help="print the tests' output too")
         if handler is validate:
             command.add_argument("--output", type=Path, help="a YAML task set of the kept tasks")
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
@@ -272,7 +280,8 @@ def main(words: list[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("TQDM_MININTERVAL", "10")
     try:
-        arguments.handler(arguments)
+        with stopping.handling_signals():
+            arguments.handler(arguments)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
@@ -280,5 +289,5 @@ def main(words: list[str] | None = None) -> int:
         return os.EX_TEMPFAIL if isinstance(error, Interrupted) else 2
     except KeyboardInterrupt:
         print("autocompact: interrupted; the same command resumes", file=sys.stderr)
-        return 130
+        return stopping.exit_code()
     return 0

@@ -25,8 +25,8 @@ class TasksConfig(Section):
     source: str = ""  # A name in envs/, a hub id, or a YAML, JSON, JSONL or Parquet file.
     split: str | None = None  # Of a hub data set. Unset: the one in envs/, or else `test`.
     exclude: list[str] = []  # Leave these tasks out, unread.
-    ids: list[str] = []  # Keep only these tasks.
-    repos: list[str] = []  # Keep only these repositories, as `owner/name`.
+    ids: list[str] | None = None  # Keep only these tasks.
+    repos: list[str] | None = None  # Keep only these repositories, as `owner/name`.
     start: Whole = 0  # Keep the slice from this position, counted from 0,
     stop: Count | None = None  # up to this one, which is left out.
     sample: Count | None = None  # Keep so many, drawn at random.
@@ -200,7 +200,8 @@ class EvaluationConfig(Section):
 
     # In USD. Unset: the published six, and others that span what the episodes cost.
     budgets: Annotated[tuple[Positive, ...], Meta(max_length=100)] | None = None
-    gold: bool = True  # Grade each gold patch too, to show the tasks that cannot be won here.
+    gold: bool = True  # Grade each gold and empty patch, to show tasks that cannot be won or lost.
+    network: bool = False  # The tests have a network, as in the official harness. It is fixed.
     official: bool = False  # Rescore the predictions with the unmodified SWE-bench harness.
     difficulty_from: str | None = None  # Bin tasks by this other run. Unset: by their labels.
     reference: str | None = None  # An arm. Each other's solve rate is given as a share of its.
@@ -259,6 +260,7 @@ class GrpoConfig(Section):
     max_staleness: Whole = 1  # Updates by which a trained token's weights may lag.
     loss: Literal["token_mean", "episode_mean"] = "token_mean"
     mask_unfinished: bool = False  # Episodes that did not submit count only in the baseline.
+    unsubmitted_reward: Annotated[float, Meta(ge=0, le=1)] = 1  # For a fix that was not submitted.
     kl: NotNegative = 0  # The weight of a KL term towards the starting model.
     cost_weight: NotNegative = 0  # The reward loses so much for each USD of modelled cost.
     max_tokens: Count | None = None  # Training ends once its batches hold so many sampled tokens.
@@ -358,7 +360,11 @@ class Config(Section, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.edition == 1:
-            self.tasks.split_by = "rank"
+            self.tasks.split_by, self.grpo.unsubmitted_reward = "rank", 1
+
+    @property
+    def grades_with_network(self) -> bool:
+        return self.job == "evaluate" and self.evaluation.network
 
     @property
     def compressor_prices(self) -> PricesConfig:

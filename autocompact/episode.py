@@ -1,10 +1,12 @@
 """The records: an episode is its journal, and its state is what the entries add up to."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import Struct
+
+from autocompact.deltas import with_delta
 
 FORMAT_VERSION = 1
 CUT_OFF = "Your reply was cut off at the token limit, so nothing ran. Write a shorter one."
@@ -25,7 +27,9 @@ Reason = Literal[
     "cost_limit",
     "window_full",
     "compaction_loop",
+    "sandbox_broken",
 ]
+EVERYTHING = (".",)  # What a patch leaves out if the work tree cannot be read.
 type Spans = list[tuple[int, int]]  # Half-open ranges of message numbers.
 type ToolSchema = dict[str, Any]  # In OpenAI's form, which chat templates take too.
 
@@ -128,7 +132,18 @@ class Step(Record, frozen=True):
     free: bool = False  # It only called compact().
     wants_compaction: bool = False
     invalid: bool = False  # It was malformed, and nothing ran.
-    patch: bytes | None = None  # The work tree, where it changed.
+    patch: bytes | None = None  # The work tree, where it changed,
+    delta: bytes | None = None  # or else that patch as a difference from the one before.
+    left_out: tuple[str, ...] | None = None  # Bulky files that it lacks, where the list changed.
+
+    @property
+    def changed_files(self) -> bool:
+        return self.patch is not None or self.delta is not None
+
+    def patch_after(self, before: bytes) -> bytes:
+        if self.delta is not None:
+            return with_delta(before, self.delta)
+        return before if self.patch is None else self.patch
 
 
 class Compaction(Record, frozen=True):
@@ -154,6 +169,14 @@ class Grade(Record, frozen=True):
     exact_match: float | None = None  # Both are means over a task's questions, if it has any.
     f1: float | None = None
     grader: int = 0  # The version of the grading rules. Release 0.1 stored none, and is 0.
+    reason: str = ""  # Why the reward is 0.
+    never_ran: tuple[tuple[str, str], ...] = ()  # Of `failed`, each with the nearest id that ran.
+    forged: bool = False  # The tests seem to pass, but the controls or the witness disagree.
+    timed_out: float | None = None  # `limits.test_seconds`, if the tests took too long.
+
+    def is_final(self, test_seconds: float) -> bool:
+        """Return whether the grade stands under that limit."""
+        return self.timed_out is None or self.timed_out >= test_seconds
 
     @property
     def scores(self) -> dict[str, float]:
@@ -168,6 +191,7 @@ class Interim(Record, frozen=True):
     resolved: bool
     official: bool
     grader: int = 0
+    timed_out: float | None = None
 
 
 class Fork(Record, frozen=True):
@@ -226,9 +250,11 @@ class Episode:
         self.interims: dict[int, Interim] = {}
         self.failures: list[str] = []
         self.patch = b""
+        self.left_out: tuple[str, ...] = ()
         self.reason: Reason | None = None
         self.grade: Grade | None = None
         self.steps = 0
+        self.malformed = 0  # Steps at which nothing could be run.
         self.seconds = 0.0
         self.command_seconds = 0.0  # This part does not depend on a server's load.
         self.output_tokens = 0
@@ -261,8 +287,16 @@ class Episode:
         return bool(self.rewrites)
 
     @property
+    def is_unreadable(self) -> bool:
+        return self.left_out == EVERYTHING
+
+    @property
+    def is_at_fork(self) -> bool:
+        return bool(self.fork and self.fork.calls == len(self.exchanges))
+
+    @property
     def must_compact(self) -> bool:
-        return bool(self.fork and self.fork.compact and self.fork.calls == len(self.exchanges))
+        return bool(self.is_at_fork and self.fork and self.fork.compact)
 
     @property
     def pending(self) -> Exchange | None:
@@ -304,6 +338,8 @@ class Episode:
                 self._apply_compaction(entry)
             case Stop():
                 self.reason = entry.reason
+                if entry.reason == "sandbox_broken":
+                    self.patch, self.left_out = b"", EVERYTHING
             case Grade():
                 self.grade = entry
             case Interim():
@@ -330,15 +366,26 @@ class Episode:
         self.seconds += step.seconds
         self.command_seconds += step.seconds
         self.wants_compaction = step.wants_compaction
-        if step.patch is not None:
-            self.patch = step.patch
+        self.patch = step.patch_after(self.patch)
+        if step.left_out is not None:
+            self.left_out = step.left_out
         if not step.free:
             self.history.append(self.context[self.context.index(self.exchanges[-1].reply) :])
             self.just_stepped = True
             self.steps += 1
+            self.malformed += step.invalid
             self.compactions_in_a_row = 0
             if self.steps_since_compaction is not None:
                 self.steps_since_compaction += 1
+
+
+def patches_after(exchanges: Iterable[Exchange]) -> Iterator[bytes]:
+    """Yield the work tree's patch after each exchange. They are not kept, as they may be large."""
+    patch = b""
+    for exchange in exchanges:
+        if isinstance(exchange.result, Step):
+            patch = exchange.result.patch_after(patch)
+        yield patch
 
 
 def begins_with(context: Sequence[Message], beginning: list[Message]) -> bool:

@@ -31,3 +31,7 @@ class WindowExceeded(Exception):
 
 class BrokenTask(InfrastructureError):
     """The task's own data is at fault, such as tests that do not apply to its repository."""
+
+
+class SandboxLost(InfrastructureError):
+    """A sandbox died, stalled or ran out of disk. What ran in it may be the cause."""

@@ -1,19 +1,17 @@
 """Finding bundled files, reading users' files, and writing files that survive a kill."""
 
+import json
 import os
 import secrets
-import shutil
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from autocompact.errors import UserError
+from autocompact.typed_yaml import parse, typed
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds recipes/, configs/, judge/ and envs/ inside the package; a checkout, beside it.
@@ -46,26 +44,36 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text: {error}") from error
 
 
-def read_yaml(path: Path) -> DictConfig:
+def read_yaml(path: Path, kind: msgspec.inspect.Type, guess: bool = True) -> dict[str, Any]:
+    """Return a YAML file's keys, each read by the type that `kind` gives it."""
     try:
-        content = OmegaConf.create(read_text(path))
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, DictConfig):
-        raise UserError(f"{path} must hold `key: value` lines, not a list")
+        content = typed(parse(read_text(path)), kind, guess=guess)
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold `key: value` lines")
     return content
 
 
-def read_settings[Record](path: Path, kind: type[Record]) -> Record:
+def read_settings[Record](path: Path, kind: type[Record], guess: bool = True) -> Record:
     """A YAML file that a person edits. Its text stays as it is, with no `${...}` filled in."""
+    content = read_yaml(path, msgspec.inspect.type_info(kind), guess)
     try:
-        return msgspec.yaml.decode(read_text(path), type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.convert(content, kind, strict=False)
+    except msgspec.ValidationError as error:
         raise UserError(f"{path}: {error}") from error
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """The rows of a Parquet, JSONL or JSON file, each with its place for error messages."""
+def read_rows(path: Path, by_hand: bool = True) -> Iterator[tuple[str, Any]]:
+    """The rows of a Parquet, JSONL or JSON file, each with its place for error messages.
+
+    If a person may have written the file, a key that occurs twice is refused. That takes longer.
+    """
+
+    def decode(text: str) -> Any:
+        value = msgspec.json.decode(text)
+        return json.loads(text, object_pairs_hook=_unique) if by_hand else value
+
     if path.suffix.lower() == ".parquet":
         yield from _read_parquet(path)
         return
@@ -75,19 +83,27 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
             first = next(filter(None, map(str.strip, file)), "")
             file.seek(0)
             if first.startswith("["):
-                for number, row in enumerate(msgspec.json.decode(file.read()), 1):
+                for number, row in enumerate(decode(file.read()), 1):
                     yield f"{path}, row {number}", row
-            elif first == "{":  # One row, spread over lines.
-                yield place, msgspec.json.decode(file.read())
+            elif first.startswith("{") and first[-1] in "{[,":  # One row, spread over lines.
+                yield place, decode(file.read())
             else:
                 for number, line in enumerate(file, 1):
                     place = f"{path}, line {number}"
-                    if line.strip():
-                        yield place, msgspec.json.decode(line)
+                    # Files that were joined with `cat` keep their byte-order marks.
+                    if text := line.removeprefix("\ufeff").strip():
+                        yield place, decode(text)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text: {error}") from error
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{place}: {error}") from error
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key `{key}` occurs twice")
+    return found
 
 
 def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
@@ -117,17 +133,24 @@ def _with_json_decoded(value: Any, kind: Any) -> Any:
 def write_atomically(path: Path, content: bytes, sync: bool = True) -> None:
     """Without `sync` the file survives a kill, but perhaps not a power cut."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # Writers may race.
-    with partial.open("wb") as file:
-        file.write(content)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
     partial.replace(path)
 
 
 def append_line(path: Path, value: object) -> None:
-    with path.open("ab") as file:
-        file.write(msgspec.json.encode(value) + b"\n")
+    try:
+        with path.open("ab") as file:
+            file.write(msgspec.json.encode(value) + b"\n")
+    except OSError as error:  # A full disk's error does not name the file.
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def whole_lines(path: Path) -> list[bytes]:
@@ -151,14 +174,3 @@ def read_json[Record](path: Path, kind: type[Record]) -> Record:
 
 def write_json(path: Path, value: object) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-
-
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    shutil.rmtree(path, ignore_errors=True)
-    partial.rename(path)

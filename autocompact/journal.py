@@ -1,6 +1,8 @@
 """An episode's journal on disk: one line of JSON per transaction, so that a kill splits none."""
 
+import re
 from collections.abc import Sequence
+from compression.zstd import ZstdError
 from contextlib import suppress
 from functools import reduce
 from mmap import ACCESS_READ, mmap
@@ -57,12 +59,15 @@ def read_episode(path: Path, skim: bool = False) -> Episode | None:
         start, *entries = [_migrated(entry) for line in lines for entry in decode(line)]
         assert isinstance(start, Start)
         return Episode(start, entries)
-    except (msgspec.DecodeError, LookupError, TypeError) as error:
+    except (msgspec.DecodeError, LookupError, TypeError, ZstdError) as error:
         raise UserError(f"the journal {path} is damaged: {error}") from error
 
 
 def _migrated(entry: Entry) -> Entry:
-    """Release 0.1 stored a model's reasoning at the start of its reply's text."""
+    """Release 0.1 stored reasoning at the start of a reply's text, and a timeout only in words."""
+    if isinstance(entry, Grade) and not entry.grader:
+        limit = re.fullmatch(r"Twice, the tests were .* over (\S+) seconds\.", entry.output)
+        return msgspec.structs.replace(entry, timed_out=float(limit[1])) if limit else entry
     if isinstance(entry, Message) and entry.role == "assistant" and not entry.reasoning:
         reasoning, answer = split_reasoning(entry.content)
         if answer != entry.content:
@@ -79,7 +84,7 @@ def read_grade(path: Path) -> Grade | None:
         with suppress(msgspec.DecodeError, IndexError):  # Reading it whole will name the fault.
             while end > 0:
                 start = content.rfind(b"\n", 0, end)
-                if not isinstance(last := _skim(content[start + 1 : end])[-1], Interim):
+                if not isinstance(last := _migrated(_skim(content[start + 1 : end])[-1]), Interim):
                     return last if isinstance(last, Grade) else None
                 end = start
     return None
@@ -97,6 +102,15 @@ class Journal:
         self._referred: tuple[list[Message], Spans] = [], []  # The latest, which the next extends.
         path.parent.mkdir(parents=True, exist_ok=True)
         drop_cut_line(path)
+
+    def start_again(self, aside: Path) -> None:
+        """Move the file there, and go back to the episode's start or to where it was forked."""
+        start, entries, fork = self.episode.start, self.episode.entries, self.episode.fork
+        aside.parent.mkdir(exist_ok=True)
+        self._path.rename(aside)
+        self.episode, self._uncommitted, self._referred = Episode(start), [start], ([], [])
+        if fork:
+            self.commit(*entries[: entries.index(fork) + 1])
 
     def add(self, entry: Entry) -> None:
         self.episode.apply(entry)

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -38,7 +37,7 @@ def load_prompts(config: Config) -> Prompts:
         _of_edition(found, config.edition)
         for found in (BUNDLED / _FOLDER / "default.yaml", find(config.prompts, _FOLDER, ".yaml"))
     )
-    texts = read_settings(base, dict[str, Any]) | read_settings(path, dict[str, Any])
+    texts = read_settings(base, dict[str, str]) | read_settings(path, dict[str, str])
     try:
         prompts = msgspec.convert(texts, Prompts)
     except msgspec.ValidationError as error:

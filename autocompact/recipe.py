@@ -2,23 +2,24 @@
 
 import difflib
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 from msgspec.structs import replace
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from autocompact.config import EDITION, Config, EvaluationConfig, PricesConfig, TimingConfig
 from autocompact.errors import UserError
 from autocompact.files import find, read_yaml
 from autocompact.lineage import apply_model_cards
+from autocompact.overrides import Settings, check_references, read_override, read_recipe
 from autocompact.runner.folder import stored_edition
+from autocompact.unused import check_used
 
 FORKS = "forks"  # The run folder, within an evaluation's, of its timing measurement.
 DEFAULT_ARM = {"evaluate": "default", "collect": "collect", "optimize": "optimize"}
@@ -60,7 +61,7 @@ def trunk_settings(config: Config) -> Config:
         out=str(Path(config.out, FORKS)),
         context=replace(config.context, strategy="held"),
         tasks=replace(config.tasks, validate=False),
-        evaluation=EvaluationConfig(budgets=(), gold=False),
+        evaluation=EvaluationConfig(budgets=(), gold=False, network=config.evaluation.network),
         timing=TimingConfig(),
         arms={},
         stages={},
@@ -69,20 +70,19 @@ def trunk_settings(config: Config) -> Config:
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
     """The recipe's stages in their order, and then its own job."""
-    return _load(path.name, read_yaml(path), overrides)
+    return _load(path.name, read_recipe(path), overrides)
 
 
-def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
-    for override in overrides:
-        if not re.match(r"[^=\s]+=", override):
-            raise UserError(f"`{override}` is not of the form key=value")
+def _load(
+    name: str, recipe: Settings, overrides: Sequence[str], is_stored: bool = False
+) -> list[Job]:
+    words = [*map(read_override, overrides)]
+    given = reduce(_merged, words, {})
+    hardware = given.get("hardware", recipe.get("hardware"))
+    preset = read_recipe(find(str(hardware), "configs/hardware", ".yaml")) if hardware else {}
+    check_references([recipe, preset, given])
     try:
-        given = OmegaConf.from_dotlist(list(overrides))
-        hardware = given.get("hardware", recipe.get("hardware"))
-        preset = read_yaml(find(str(hardware), "configs/hardware", ".yaml")) if hardware else {}
-        merged: Any = OmegaConf.merge({"out": f"runs/{Path(name).stem}"}, recipe, preset, given)
-        if isinstance(merged.out, int):
-            merged.out = str(merged.out)
+        merged: Any = OmegaConf.merge({"out": f"runs/{Path(name).stem}"}, recipe, preset, *words)
         if not merged.out or not isinstance(merged.out, str):
             raise UserError("`out` must name a folder")
         out = Path(merged.out).expanduser()
@@ -90,7 +90,7 @@ def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is not set") from error
-    except (OmegaConfBaseException, yaml.YAMLError, TypeError, ValueError) as error:
+    except (OmegaConfBaseException, RecursionError, TypeError, ValueError) as error:
         raise UserError(f"{name}: {str(error).partition('    full_key')[0]}") from error
     stages = _typed(settings, "").stages
     begun = [Path(settings["out"], folder) for folder in ("", *stages)]
@@ -103,6 +103,9 @@ def _load(name: str, recipe: DictConfig, overrides: Sequence[str]) -> list[Job]:
         folder = {"out": f"{settings['out']}/{name}"}
         jobs.append(_job(_merged(shared, stage) | folder, f"stages.{name}."))
     jobs.append(_job(settings, ""))
+    kinds = {name: job.config.job for name, job in zip([*stages, ""], jobs, strict=True)}
+    # With another `job`, a recipe's other sections are meant to be left out.
+    check_used(given if is_stored or "job" in given else _merged(recipe, given), stages, kinds)
     if not out.is_absolute() and any(job.config.runtime == "ray" for job in jobs):
         raise UserError("on Ray, `out` must be an absolute path that all nodes share")
     apply_model_cards([config for job in jobs for config in (job.config, *job.arms.values())])
@@ -115,7 +118,7 @@ def load_settings(source: str, overrides: Sequence[str]) -> Config:
         if not override.startswith(_TASK_COMMAND_KEYS) or override.startswith("tasks.source"):
             raise UserError(f"`{override}`: the keys here are {', '.join(_TASK_COMMAND_KEYS)}")
     cores = len(os.sched_getaffinity(0))
-    [job] = _load("settings", OmegaConf.create({"concurrency": cores}), overrides)
+    [job] = _load("settings", {"concurrency": cores}, overrides)
     return replace(job.config, tasks=replace(job.config.tasks, source=source))
 
 
@@ -123,15 +126,13 @@ def load_stored(config: Config, out: str, overrides: Sequence[str]) -> Job:
     """A stored run's settings, for episodes of a new one in this process."""
     plain = {"job": "evaluate", "runtime": "local", "out": out, "repeats": 1, "hardware": None}
     others: dict[str, Any] = {"arms": {}, "stages": {}, "timing": {}, "evaluation": {}}
-    return _load(
-        "settings", OmegaConf.create(msgspec.to_builtins(config) | plain | others), overrides
-    )[-1]
+    return _load("settings", msgspec.to_builtins(config) | plain | others, overrides, True)[-1]
 
 
 def load_prices(overrides: Sequence[str]) -> PricesConfig:
     if others := [override for override in overrides if not override.startswith("prices")]:
         raise UserError(f"`{others[0]}`: the keys here are those of prices, such as prices.preset")
-    return _load("settings", OmegaConf.create({}), overrides)[0].config.prices
+    return _load("settings", {}, overrides)[0].config.prices
 
 
 def _job(settings: dict[str, Any], place: str) -> Job:
@@ -171,7 +172,7 @@ def _with_preset(prices: dict[str, Any]) -> dict[str, Any]:
     if not prices.get("preset"):
         return prices
     path = find(str(prices["preset"]), "configs/prices", ".yaml")
-    preset: Any = OmegaConf.to_container(read_yaml(path))
+    preset = read_yaml(path, msgspec.inspect.type_info(PricesConfig))
     if not preset.keys() >= {"input", "output"}:
         raise UserError(f"{path} must set `input` and `output`")
     if prices.keys() & {"input", "cached", "output"}:  # They are no longer the source's.

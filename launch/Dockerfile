@@ -17,6 +17,8 @@ RUN python3 -m venv /opt/uv \
  && /opt/uv/bin/uv venv /opt/venv
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH
 ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 DS_BUILD_OPS=0
+# `ray job stop` would kill a job after 3 seconds, before it has saved.
+ENV RAY_JOB_STOP_WAIT_TIME_S=900
 
 COPY launch/requirements-gpu.txt launch/
 RUN /opt/uv/bin/uv pip install --no-deps -r launch/requirements-gpu.txt

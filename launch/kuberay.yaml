@@ -7,6 +7,7 @@ metadata:
   name: autocompact-grpo
 spec:
   entrypoint: autocompact run grpo_swegym hardware=three_nodes cluster.sandbox_resource=sandbox
+  jobId: autocompact
   backoffLimit: 10  # Each retry starts a new cluster, and resumes from the last checkpoint.
   shutdownAfterJobFinishes: true
   rayClusterSpec:
@@ -17,9 +18,12 @@ spec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:
         spec:
+          terminationGracePeriodSeconds: 900
           containers:
             - name: ray
               image: &image autocompact:0.2.0
+              lifecycle:  # The job saves before the head ends, and the learners wait for that.
+                preStop: {exec: {command: [ray, job, stop, autocompact]}}
               envFrom:  # W&B and the judge run in the driver, so only the head has their keys.
                 - secretRef: {name: autocompact}
               resources:
@@ -36,9 +40,12 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 900
             containers:
               - name: ray
                 image: *image
+                lifecycle:
+                  preStop: {exec: {command: [sh, -c, "while ray health-check; do sleep 5; done"]}}
                 resources:
                   limits: {cpu: "64", memory: 900Gi, nvidia.com/gpu: "8"}
                 securityContext:

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 extra=${1:-train}
 
 missing=()
-for need in bwrap:bubblewrap git:git "${@:2}"; do
+for need in bwrap:bubblewrap git:git slirp4netns:slirp4netns "${@:2}"; do
   command -v "${need%%:*}" >/dev/null || missing+=("${need##*:}")
 done
 if [ ${#missing[@]} -gt 0 ]; then

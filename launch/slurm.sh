@@ -9,6 +9,7 @@
 #SBATCH --mem=0
 #SBATCH --time=7-00:00:00
 #SBATCH --requeue
+#SBATCH --signal=B:TERM@900
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -42,7 +43,11 @@ wait_for "${#nodes[@]}"
 
 autocompact doctor "$@"
 for _ in $(seq "${RETRIES:-10}"); do
-  autocompact run "$@" && exit 0
+  # Before the time limit only this script gets SIGTERM, so Ray is still there for the job to save.
+  autocompact run "$@" &
+  job=$!
+  trap 'kill -TERM "$job"; wait "$job"; exit' TERM
+  wait "$job" && exit 0
   status=$?
   [ "$status" = 75 ] || break # 75: a part of the cluster died, and the run can resume.
   sleep 30

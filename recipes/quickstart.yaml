@@ -32,7 +32,13 @@ stages:
     job: grpo
     tasks: {source: practice_train, limit: 1000}
     policy: {model: "${out}/sft/model"}
-    grpo: {steps: 45, batch_size: 8, group_size: 8, learning_rate: 1.5e-4, max_staleness: 1}
+    grpo:
+      steps: 45
+      batch_size: 8
+      group_size: 8
+      learning_rate: 1.5e-4
+      max_staleness: 1
+      unsubmitted_reward: 0  # Or submit() is only ever punished. See docs/training.md.
 
 arms:
   base: {}

@@ -50,7 +50,7 @@ from autocompact.runner.folder import read_episodes
 from autocompact.runner.nodes import live_nodes
 from autocompact.sandbox.shell import START
 from autocompact.tasks.load import load_tasks
-from autocompact.train.checkpoints import saved_checkpoints
+from autocompact.train.resuming import saved_checkpoints
 
 SMALL = ["cluster={device: cpu, learner_nodes: 2, learner_gpus: 1, sampler_gpus: 1}"]
 SMALL += ["cluster={tensor_parallel: 1, episode_workers: 2}"]

@@ -19,6 +19,7 @@ from autocompact.cli import main
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Message, ToolCall
+from autocompact.grading import grader
 from autocompact.grading.grader import Grader
 from autocompact.policies.tokens import Piece, TokenPolicy
 from autocompact.prompts import SUMMARY_HEADING
@@ -314,3 +315,10 @@ def logprobs_of(model, prompt, reply, temperature):
     with torch.no_grad():
         logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]
+
+
+def count_test_runs(monkeypatch):
+    """Return a list that gets an item each time that a grader runs a task's tests."""
+    runs, real = [], grader.run_tests
+    monkeypatch.setattr(grader, "run_tests", lambda *given: runs.append(1) or real(*given))
+    return runs

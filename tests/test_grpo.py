@@ -25,9 +25,10 @@ from autocompact.errors import InfrastructureError, Interrupted, UserError
 from autocompact.files import write_json
 from autocompact.policies.tokens import Piece, TokenPolicy
 from autocompact.runner.runner import Runner
-from autocompact.train.checkpoints import Checkpoints, Progress, saved_checkpoints
+from autocompact.train.checkpoints import Checkpoints, Progress
 from autocompact.train.grpo import Grpo
 from autocompact.train.ledger import Ledger
+from autocompact.train.resuming import saved_checkpoints, sound_checkpoint
 
 
 class Recording:
@@ -79,7 +80,10 @@ class Recording:
     async def train(self):
         run = Path(self.config.out)
         await Grpo(
-            self.config, self.tasks, self, Checkpoints(run, self, self.config.learner)
+            self.config,
+            self.tasks,
+            self,
+            Checkpoints(run, self, self.config.learner, start=sound_checkpoint(run)),
         ).train()
         return read_lines(run / "metrics.jsonl")
 

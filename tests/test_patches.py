@@ -24,7 +24,8 @@ def paths(patch):
 async def test_line_ends_survive_and_what_set_up_made_is_left_out(backend):
     patch = await patch_of("sed -i s/2/3/ win.py; python -m pytest -q", IMAGE_TASK, backend)
     assert paths(patch) == ["win.py"]
-    async with sandboxes(backend).open(IMAGE_TASK, patch) as restored:
+    async with sandboxes(backend).open(IMAGE_TASK) as restored:
+        await restored.apply(patch)
         assert (await restored.sandbox.run("cat win.py", 5, 100)).output == b"a=1\r\nb=3\r\n"
 
 
@@ -49,7 +50,8 @@ async def test_the_patch_holds_every_change_however_it_was_made(backend, changes
         assert "[exit code" not in await bash(workspace.sandbox, 10, changes)
         patch, before = await workspace.patch(), await bash(workspace.sandbox, 5, LISTING)
     # As text, so that a predictions file holds it whole.
-    async with sandboxes(backend).open(IMAGE_TASK, patch.decode().encode()) as restored:
+    async with sandboxes(backend).open(IMAGE_TASK) as restored:
+        await restored.apply(patch.decode().encode())
         assert await bash(restored.sandbox, 5, LISTING) == before
         assert await restored.patch() == patch
 
@@ -68,13 +70,14 @@ CHANGES = [
 
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(CHANGES), min_size=6, max_size=12))
-async def test_patches_taken_after_each_change_equal_a_thorough_one(changes):
-    async with sandboxes().open(TASK) as quick, sandboxes().open(TASK) as thorough:
+async def test_a_patch_does_not_depend_on_the_ones_taken_before(changes):
+    async with sandboxes().open(TASK) as watched, sandboxes().open(TASK) as restored:
         for change in changes:
-            for workspace in (quick, thorough):
-                await bash(workspace.sandbox, 10, change)
-            thorough.is_still = False
-            assert await quick.patch() == await thorough.patch()
+            await bash(watched.sandbox, 10, change)
+            patch = await watched.patch()
+        assert await restored.reset(patch)
+        listings = [await bash(each.sandbox, 5, LISTING) for each in (watched, restored)]
+        assert (listings[0], await restored.patch()) == (listings[1], patch)
 
 
 async def test_a_large_build_does_not_crowd_out_the_fix(backend):

@@ -87,7 +87,6 @@ async def test_sandboxes_killed_at_random(backend, daemon, qwen, tmp_path, episo
     outcomes = [episode.outcome for episode in found]
     assert len(outcomes) == episodes and "unresolved" not in outcomes
     assert any(episode.failures and episode.reward == 1 for episode in found)
-    assert all(episode.reward is None for episode in found if len(episode.failures) == 2)
     assert remains(daemon) == before
     print(f"{sum(len(e.failures) for e in found)} kills hit, {outcomes.count('error')} errors")
 
@@ -193,9 +192,12 @@ def test_the_next_job_removes_a_dead_job_s_containers_and_no_others(daemon):
     [*map(daemon.api.remove_container, made[1:])]
 
 
-async def test_a_full_disk_is_an_error_and_no_failure(daemon, qwen, tmp_path):
+async def test_a_full_disk_is_an_error_unless_the_agent_filled_it(daemon, qwen, tmp_path):
     """Every write to /dev/full fails as on a full disk, and the harness's probe is sent there."""
     write = "echo 1 > /dev/full"
     replies = [bash(write), bash(f"ln -s /dev/full /.probe; {write}")]
-    episode, _ = await play(tmp_path, qwen, replies, IMAGE_TASK)
-    assert (episode.steps, episode.failures) == (1, ["the sandbox's disk is full"])
+    # No disk has room for so large a sandbox, and any has for the second.
+    short, _ = await play(tmp_path / "a", qwen, replies, IMAGE_TASK, sandbox={"memory_gb": 1e6})
+    assert (short.steps, short.failures) == (1, ["the sandbox's disk is nearly full"])
+    roomy, _ = await play(tmp_path / "b", qwen, replies, IMAGE_TASK, sandbox={"memory_gb": 0.25})
+    assert (roomy.reason, roomy.reward) == ("sandbox_broken", 0)

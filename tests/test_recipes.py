@@ -9,7 +9,8 @@ from autocompact.runner.folder import locked
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda p: p.stem)
 def test_every_recipe_passes_a_dry_run(path, tmp_path, capsys):
     (data := tmp_path / "examples.jsonl").touch()
-    blanks = [*PRACTICE, "judge.rules=a:B", f"sft.data={data}"] * ("???" in path.read_text())
+    own = {"collect": ["judge.rules=a:B"], "sft_cold_start": [f"sft.data={data}"]}
+    blanks = [*PRACTICE, *own.get(path.stem, [])] * ("???" in path.read_text())
     if ("arms:" in path.read_text() and blanks) or "_verified_" in path.stem:
         blanks = ["policy={backend: chat, model: m, url: 'http://localhost/v1'}", PRACTICE[2]]
     assert main(["run", path.stem, "--dry-run", *blanks, f"out={tmp_path}/run"]) == 0
@@ -50,7 +51,7 @@ def test_the_training_recipes_hold_the_published_settings():
         ("quickstart arms.base.context.window=20", "context.window=20"),
         ("quickstart seed", "key=value"),
         ("quickstart seed=one", "seed: Expected `int`"),
-        ("quickstart seed=[", "quickstart.yaml"),
+        ("quickstart seed=[", "seed: it is not valid YAML"),
         ("quickstart seed=${nope}", "nope"),
         ("quickstart context=5", "context"),
         ("quickstart out=", "`out`"),

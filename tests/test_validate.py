@@ -57,10 +57,14 @@ def test_a_flaky_task_is_dropped(tasks, capsys, monkeypatch):
 
     async def fails_once(self, task, patch):
         golds.extend([patch] if patch else [])
-        return Grade(False, failed=("a",)) if len(golds) == 3 else await real(self, task, patch)
+        return (
+            Grade(False, reason="a did not pass")
+            if len(golds) == 3
+            else await real(self, task, patch)
+        )
 
     monkeypatch.setattr(Grader, "grade", fails_once)
-    [line] = lines_of(capsys, "validate", tasks, "tasks.limit=1").values()
+    [line] = lines_of(capsys, "validate", tasks, "tasks.limit=1", status=2).values()
     assert line["reason"] == "flaky: in run 3, the gold patch scores 0: a did not pass"
 
 

@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from functools import cache
 
+from msgspec.structs import replace
+
 from autocompact.agent import tools
 from autocompact.agent.reading import only_reads
 from autocompact.agent.review import Reviewer, question
@@ -13,8 +15,10 @@ from autocompact.agent.window import Window, calls_compact, only_compacts
 from autocompact.compaction import Strategy, Summarize, find_strategy
 from autocompact.config import Config
 from autocompact.cost import Meter
+from autocompact.deltas import WORTH_BYTES, delta_between
 from autocompact.environments.workspace import Workspace
 from autocompact.episode import (
+    EVERYTHING,
     Call,
     Compaction,
     Exchange,
@@ -40,6 +44,7 @@ log = logging.getLogger(__name__)
 NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
 NOT_RUN = "Not run, because another call in this reply is invalid."
 HELD = "Not now. Go on with the task."
+_NAMES_LEFT_OUT = 20
 _DRAWS = 8  # For a reply that does not compact, where compaction is held off.
 
 
@@ -255,11 +260,23 @@ class Agent:
             names.add(call.name)
         seconds = time.monotonic() - began
         only_read = workspace.is_still and all(map(only_reads, reply.calls))
-        patch = None if only_read or only_compacts(reply) else await workspace.patch()
+        step = Step(seconds, only_compacts(reply), "compact" in names)
+        if not (only_read or only_compacts(reply)):
+            step = await self._with_changes(step, workspace)
         self._show_turn(reply, results)
-        changed = patch if patch != self._episode.patch else None
-        step = Step(seconds, only_compacts(reply), "compact" in names, patch=changed)
         self._journal.commit(step, *([Stop("submitted")] if "submit" in names else []))
+
+    async def _with_changes(self, step: Step, workspace: Workspace) -> Step:
+        """Return the step, with whatever is new in the work tree."""
+        before, patch = self._episode.patch, await workspace.patch()
+        left_out = EVERYTHING if patch is None else tuple(workspace.left_out[:_NAMES_LEFT_OUT])
+        if left_out != self._episode.left_out:
+            step = replace(step, left_out=left_out)
+        if (patch := patch or b"") == before:
+            return step
+        if min(len(before), len(patch)) < WORTH_BYTES:
+            return replace(step, patch=patch)
+        return replace(step, delta=delta_between(before, patch))
 
     def _refuse(self, reply: Message) -> list[Message]:
         """The answer to a reply of which nothing may run. Empty for a valid one."""

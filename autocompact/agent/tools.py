@@ -1,7 +1,9 @@
 """The agent's tools: their schemas, their checks, and what `bash` and `edit` do."""
 
+import re
 from collections.abc import Sequence
 
+from autocompact.agent.reading import only_reads
 from autocompact.episode import ToolCall, ToolSchema
 from autocompact.formats.calls import JSON_TYPES
 from autocompact.quoting import shell
@@ -68,8 +70,9 @@ async def run(call: ToolCall, sandbox: Sandbox, timeout: float) -> str:
 
 
 async def bash(sandbox: Sandbox, timeout: float, command: str) -> str:
-    result = await sandbox.run(command, timeout, _OUTPUT_BYTES)
-    text = result.text
+    piped = not only_reads(ToolCall("bash", {"command": command}))
+    result = await sandbox.run(command, timeout, _OUTPUT_BYTES, piped=piped)
+    text = result.plain_text
     if result.cut:
         text = f"{text[: len(text) // 2]}\n[output cut]\n{text[len(text) // 2 :]}"
     if result.timed_out:
@@ -91,11 +94,14 @@ async def edit(sandbox: Sandbox, timeout: float, path: str, old: str, new: str) 
         return f"Error: {path} is too large to edit. Use bash."
     if read.exit_code:
         return f"Error: cannot read {path}: {read.output[-300:].decode(errors='replace')}"
-    first, last = read.output.find(before), read.output.rfind(before)
-    if first < 0:
+    # A model writes \n where the file has \r\n. The file keeps its own line ends.
+    wanted = re.compile(rb"\r?\n".join(map(re.escape, re.split(rb"\r?\n", before))))
+    if not (found := wanted.search(read.output)):
         return f"Error: `old` does not occur in {path}. Copy it exactly, whitespace included."
-    if first != last:
+    if wanted.search(read.output, found.start() + (2 if found[0].startswith(b"\r\n") else 1)):
         return f"Error: `old` occurs more than once in {path}. Include more of its surroundings."
-    content = read.output.replace(before, after)
+    if b"\r" not in before and 2 * read.output.count(b"\r\n") > read.output.count(b"\n"):
+        after = re.sub(rb"\r?\n", b"\r\n", after)
+    content = read.output[: found.start()] + after + read.output[found.end() :]
     written = await sandbox.run(shell(t"cat >{path}"), timeout, _OUTPUT_BYTES, content)
     return f"Error: {written.text}" if written.exit_code else EDITED

@@ -15,7 +15,8 @@ from autocompact.config import Config
 from autocompact.data.examples import Example
 from autocompact.data.select import Dropped, select
 from autocompact.episode import FORMAT_VERSION, Episode
-from autocompact.files import atomic_folder, write_json
+from autocompact.files import write_json
+from autocompact.keeping import results_folder
 from autocompact.runner.folder import read_episodes, read_manifest
 
 _ROW_GROUP = 32
@@ -66,7 +67,7 @@ def export(config: Config) -> Card:
     run = Path(config.out)
     card = Card(config.judge.kind, Ledger(run, config.judge.prices).spend)
     with (
-        atomic_folder(run / "data") as folder,
+        results_folder(run / "data") as folder,
         (folder / "train.jsonl").open("wb") as kept,
         (folder / "dropped.jsonl").open("wb") as dropped,
         pyarrow.parquet.ParquetWriter(folder / "train.parquet", _schema(pa.json_())) as parquet,

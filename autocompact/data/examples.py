@@ -82,7 +82,7 @@ def find_examples(name: str) -> Path:
 def read_examples(path: Path) -> Iterator[Example]:
     """An example without an id is named by its place in the file."""
     seen = set()
-    for place, row in read_rows(path):
+    for place, row in read_rows(path, by_hand=False):
         try:
             example = _example(row)
         except (msgspec.DecodeError, MalformedCall, ValueError, RecursionError) as error:
@@ -97,7 +97,7 @@ def read_examples(path: Path) -> Iterator[Example]:
 def named_tasks(path: Path) -> set[str]:
     """Return, in lower case, the ids of the tasks that the file's rows say they come from."""
     names = set()
-    for row in (_fields(row) for _, row in read_rows(path) if isinstance(row, dict)):
+    for row in (_fields(row) for _, row in read_rows(path, by_hand=False) if isinstance(row, dict)):
         names |= {str(row[key]) for key in ("task", "instance_id") if row.get(key)}
         names |= set(_SWE_ID.findall(str(row.get("id", ""))[:200]))
     return {name.lower() for name in names}

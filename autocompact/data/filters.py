@@ -65,4 +65,4 @@ def _calls(exchange: Exchange) -> set[str]:
 
 
 def _changed_files(exchange: Exchange) -> bool:
-    return isinstance(exchange.result, Step) and exchange.result.patch is not None
+    return isinstance(exchange.result, Step) and exchange.result.changed_files

@@ -7,13 +7,13 @@ import msgspec
 
 from autocompact.data.examples import IN_RUN, Example, Turn
 from autocompact.episode import Episode
-from autocompact.files import atomic_folder
+from autocompact.keeping import results_folder
 
 
 def write_pairs(run: Path, episodes: Iterable[Episode]) -> int:
     """From solved episodes alone, since only they show that a compression kept enough."""
     count, path = 0, run / IN_RUN
-    with atomic_folder(path.parent) as folder, (folder / path.name).open("wb") as file:
+    with results_folder(path.parent) as folder, (folder / path.name).open("wb") as file:
         for pair in (pair for e in episodes if e.outcome == "resolved" for pair in _pairs(e)):
             file.write(msgspec.json.encode(pair) + b"\n")
             count += 1

@@ -18,6 +18,7 @@ from autocompact.cache import cache_folder, without_passwords
 from autocompact.config import ImagesConfig, SandboxConfig
 from autocompact.environments import registry
 from autocompact.environments.host import HostParts
+from autocompact.environments.package_settings import package_settings, paths_in
 from autocompact.environments.seal import SEAL_VERSION, seal
 from autocompact.errors import InfrastructureError, Unavailable, UserError
 from autocompact.hashing import digest
@@ -54,15 +55,15 @@ class DockerStore:
         name = f"autocompact/built:{digest(base, checkout)}"
         if not self._find(name):
             setup = json.dumps(["/bin/bash", "-ec", checkout.setup])
-            steps = (
-                f"FROM {base}\nUSER 0\nCOPY tree {REPOSITORY}\nWORKDIR {REPOSITORY}\nRUN {setup}"
-            )
+            settings = {k: value for k, value in package_settings().items() if not paths_in(value)}
+            steps = [f"FROM {base}", "USER 0", f"COPY tree {REPOSITORY}", f"WORKDIR {REPOSITORY}"]
+            steps += [*(f"ARG {key}" for key in settings), f"RUN {setup}"]
 
             def fill(folder: Path) -> None:
                 check_out(checkout, folder / "tree")
-                (folder / "Dockerfile").write_text(steps)
+                (folder / "Dockerfile").write_text("\n".join(steps))
 
-            self._send(fill, lambda file: self._build(file, name))
+            self._send(fill, lambda file: self._build(file, name, settings))
         return self._sealed(name, (), digest(base, checkout))
 
     def host(self, parts: HostParts) -> Environment:
@@ -140,9 +141,10 @@ class DockerStore:
             with daemon_errors(), path.open("rb") as file:
                 use(file)
 
-    def _build(self, context: Any, name: str) -> None:
+    def _build(self, context: Any, name: str, settings: dict[str, str]) -> None:
         options = {"custom_context": True, "forcerm": True, "rm": True, "decode": True}
-        events = list(self._api.build(fileobj=context, tag=name, **options))
+        given = {"buildargs": settings, "use_config_proxy": False}  # That may hold a password.
+        events = list(self._api.build(fileobj=context, tag=name, **options, **given))
         if fault := _first_error(events):
             said = "".join(event.get("stream", "") for event in events)[-600:]
             raise Unavailable(without_passwords(f"`setup` failed: {said} {fault}"))

@@ -1,18 +1,21 @@
 """Environments with no image: this machine's programs, a virtual environment, and a tree."""
 
+import hashlib
 import os
 import shutil
 import sys
 import tarfile
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from autocompact.cache import built, run_on_host
+from autocompact.environments.builder import build
 from autocompact.environments.seal import WITNESS_HOOK
 from autocompact.errors import Unavailable, UserError
 from autocompact.hashing import digest
+from autocompact.quoting import shell
 from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Environment
 from autocompact.tasks.git_source import check_out
 from autocompact.tasks.task import Checkout, InlineFiles, SourceRelease
@@ -77,7 +80,7 @@ def host_parts(repository: SourceRelease | Checkout | InlineFiles) -> HostParts:
     packages = repository.pip_packages
     pinned = (str(python), packages, WITNESS_HOOK)
     venv = built("venvs", pinned, lambda to: _install(python, packages, to))
-    tree = built("releases", repository.sha256, lambda to: _download(venv, repository, to))
+    tree = built("releases", repository.sha256, lambda to: _download(python, venv, repository, to))
     imports = os.path.normpath(f"{REPOSITORY}/{repository.pythonpath}")
     return HostParts(content, python, venv, tree, {"PYTHONPATH": imports})
 
@@ -99,27 +102,48 @@ def _venv(python: Path, folder: Path, *options: str) -> None:
         (packages / "autocompact-witness.pth").write_text(WITNESS_HOOK)
 
 
+def _for_build(python: Path, venv: Path, *filled: Path) -> Environment:
+    """Return an environment with the task's Python, in which only `filled` can be changed."""
+    parts = HostParts("", python, venv, mounts=(python.parent.parent / "include",))
+    root = built("roots", "for builds", HostParts("", python, python.parent).fill)
+    environment = parts.environment(str(root))
+    variables = environment.variables | {"VIRTUAL_ENV": str(venv)}
+    return replace(environment, read_write=filled, variables=variables)
+
+
 def _install(python: Path, packages: list[str], folder: Path) -> None:
     _venv(python, folder)
     if packages:
-        run_on_host(folder / "bin/python", "-m", "pip", "install", "--no-deps", "--", *packages)
+        script = shell(t"python -m pip install --no-deps -- {packages}")
+        build("`pip install`", script, _for_build(python, folder, folder))
 
 
-def _download(venv: Path, release: SourceRelease, folder: Path) -> None:
+def _download(python: Path, venv: Path, release: SourceRelease, folder: Path) -> None:
+    """pip runs the release's build script even to download it."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
-        scratch = Path(name)
-        wanted = scratch / "wanted.txt"
-        wanted.write_text(f"{release.sdist} --hash=sha256:{release.sha256}\n")
-        options = ["--no-deps", "--no-binary", release.sdist.partition("==")[0], "-d", name]
-        run_on_host(venv / "bin/python", "-m", "pip", "download", *options, "-r", wanted)
-        with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-            archive.extractall(scratch / "unpacked", filter="data")
-        next((scratch / "unpacked").iterdir()).rename(folder)
+        (scratch := Path(name, "download")).mkdir()
+        (scratch / "wanted.txt").write_text(f"{release.sdist} --hash=sha256:{release.sha256}\n")
+        options = ["--no-deps", "--no-binary", release.sdist.partition("==")[0], "-r", "wanted.txt"]
+        script = shell(t"cd {scratch} && python -m pip download {options}")
+        build("`pip download`", script, _for_build(python, venv, scratch))
+        found = [
+            path for path in scratch.glob("*.tar.gz") if _sha256(path) == release.sha256.lower()
+        ]
+        if not found:
+            raise Unavailable(f"{release.sdist} has no .tar.gz file with that `sha256`")
+        with tarfile.open(found[0]) as archive:
+            archive.extractall(Path(name, "unpacked"), filter="data")
+        next(Path(name, "unpacked").iterdir()).rename(folder)
+
+
+def _sha256(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def _set_up(python: Path, checkout: Checkout, folder: Path) -> None:
     tree, venv = folder / "repository", folder / "venv"
     check_out(checkout, tree)
     _venv(python, venv)
-    variables = {"VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{os.environ['PATH']}"}
-    run_on_host("bash", "-ec", checkout.setup, variables=variables, folder=tree)
+    if checkout.setup:
+        script = shell(t"cd {tree} && exec bash -ec {checkout.setup}")
+        build("`setup`", script, _for_build(python, venv, tree, venv))

@@ -22,6 +22,7 @@ from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import REPOSITORY, Environment, Opener
 from autocompact.sandbox.bubblewrap import open_bubblewrap
 from autocompact.sandbox.docker import Container, open_docker
+from autocompact.sandbox.limits import wait_for_memory
 from autocompact.tasks.task import CORPUS, Checkout, Image, InlineFiles, Repository, Task, image_of
 
 _OPENERS: dict[str, Opener] = {
@@ -100,41 +101,43 @@ class Sandboxes:
             return await asyncio.to_thread(self.prepare, task)
 
     @asynccontextmanager
-    async def open(self, task: Task, patch: bytes = b"") -> AsyncIterator[Workspace]:
-        """A fresh sandbox with the task's files, and nothing of its tests or solution.
-
-        `patch` restores the files of an episode that is being continued.
-        """
-        environment = await self.environment(task)
+    async def open(self, task: Task, network: bool = False) -> AsyncIterator[Workspace]:
+        """A fresh sandbox with the task's files, and nothing of its tests or solution."""
+        environment = replace(await self.environment(task), network=network)
+        backend = self.backend(task)
         async with AsyncExitStack() as closing:
             async with self._starting:
-                sandbox = _OPENERS[self.backend(task)](environment, self._limits)
-                workspace = Workspace(await closing.enter_async_context(sandbox))
-                await _fill(workspace, task.repository, patch)
+                await wait_for_memory(self._limits.memory_bytes)
+                opening = _OPENERS[backend](environment, self._limits)
+                sandbox = await closing.enter_async_context(opening)
+                workspace = Workspace(sandbox, shares_disk=backend == "docker")
+                await _fill(workspace, task.repository)
             yield workspace
 
     @asynccontextmanager
     async def open_built(
         self, task: Task, key: str, build: Callable[[Workspace], Awaitable[None]]
     ) -> AsyncIterator[Workspace]:
-        """A fresh sandbox after `build`. On Docker, those of one key start from one snapshot."""
-        if self.backend(task) != "docker":
+        """A fresh sandbox after `build`. On Docker, those of one key may share a snapshot."""
+
+        async def make(image: str) -> bool:
             async with self.open(task) as workspace:
                 await build(workspace)
-                yield workspace
-            return
+                await workspace.patch()
+                if workspace.is_still:  # A snapshot would not hold a running process.
+                    await cast(Container, workspace.sandbox).save(image)
+                return workspace.is_still
 
-        async def make(image: str) -> None:
-            async with self.open(task) as workspace:
-                await build(workspace)
-                await cast(Container, workspace.sandbox).save(image)
-
-        environment = await self.environment(task)
-        async with (
-            self._snapshots.hold(key, make) as image,
-            open_docker(replace(environment, root=image), self._limits) as sandbox,
-        ):
-            yield Workspace(sandbox)
+        if self.backend(task) == "docker":
+            environment = await self.environment(task)
+            async with self._snapshots.hold(key, make) as image:
+                if image:
+                    async with open_docker(replace(environment, root=image), self._limits) as saved:
+                        yield Workspace(saved, shares_disk=True)
+                    return
+        async with self.open(task) as workspace:
+            await build(workspace)
+            yield workspace
 
     def _store(self, backend: str) -> Store:
         if backend not in self._stores:
@@ -146,12 +149,10 @@ class Sandboxes:
         return self._stores[backend]
 
 
-async def _fill(workspace: Workspace, repository: Repository, patch: bytes) -> None:
+async def _fill(workspace: Workspace, repository: Repository) -> None:
     if isinstance(repository, InlineFiles):
         files = {f"{REPOSITORY}/{path}": text.encode() for path, text in repository.files.items()}
         await workspace.write(files, then=_link(repository.corpus) + RECORD_BASE)
-    if patch:
-        (await workspace.apply(patch)).expect("restoring the patch")
 
 
 def _key(repository: Repository) -> str:

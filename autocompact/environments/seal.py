@@ -12,8 +12,8 @@ from autocompact.sandbox.base import Sandbox
 WITNESS_FOLDER = "/.witness"
 # A .pth file. Python runs it at start-up, and it does nothing outside the grader's sandbox.
 WITNESS_HOOK = (
-    f"{WITNESS_FOLDER}\nimport sys; {WITNESS_FOLDER!r} in sys.path "
-    'and sys.version_info > (3, 4) and __import__("autocompact_witness")\n'
+    f"import os, sys; os.path.isdir({WITNESS_FOLDER!r}) and sys.version_info > (3, 4) "
+    f'and (sys.path.append({WITNESS_FOLDER!r}) or __import__("autocompact_witness"))\n'
 )
 _SCRIPT = Path(__file__).with_name("seal.sh").read_text() + RECORD_BASE
 _SECONDS = 3600

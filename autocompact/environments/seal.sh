@@ -38,21 +38,32 @@ if [ ! -d .git ] || ! git rev-parse --quiet --verify HEAD >/dev/null; then
 fi
 
 # The fix is in the later history. Only the checked-out commit, its past and their tags stay.
-rm -rf .git/{logs,worktrees,lost-found,rr-cache,refs/remotes,*_HEAD,*MSG,info/refs} \
-  .git/objects/{info/commit-graph*,info/packs,pack/*.keep,pack/multi-pack-index*}
-comm -23 <(git for-each-ref --format='%(refname)' | sort) <(
-  {
-    git symbolic-ref --quiet HEAD || true
-    git for-each-ref --merged HEAD --format='%(refname)' refs/tags
-  } | sort
-) | sed 's/^/delete /' | git -c core.logAllRefUpdates=false update-ref --no-deref --stdin
-for remote in $(git remote); do
-  git config --remove-section "remote.$remote"
-done
-stored=$(git cat-file --batch-all-objects --batch-check | wc -l)
-if [ "$stored" != "$(git rev-list --objects --all --indexed-objects | wc -l)" ]; then
-  git repack -a -d -q
-  git prune --expire=now
-  rm -f .git/objects/info/alternates
-fi
+forget_the_future() (
+  export GIT_DIR=$1 GIT_WORK_TREE=/testbed
+  git rev-parse --quiet --verify HEAD >/dev/null 2>&1 || exit 0
+  cd "$1"
+  rm -rf logs worktrees lost-found rr-cache refs/remotes ./*_HEAD ./*MSG info/refs \
+    objects/{info/commit-graph*,info/packs,pack/*.keep,pack/multi-pack-index*}
+  comm -23 <(git for-each-ref --format='%(refname)' | sort) <(
+    {
+      git symbolic-ref --quiet HEAD || true
+      git for-each-ref --merged HEAD --format='%(refname)' refs/tags
+    } | sort
+  ) | sed 's/^/delete /' | git -c core.logAllRefUpdates=false update-ref --no-deref --stdin
+  for remote in $(git remote); do
+    git config --remove-section "remote.$remote"
+  done
+  stored=$(git cat-file --batch-all-objects --batch-check | wc -l)
+  if [ "$stored" != "$(git rev-list --objects --all --indexed-objects | wc -l)" ]; then
+    git repack -a -d -q
+    git prune --expire=now
+    rm -f objects/info/alternates
+  fi
+)
+# Submodules and nested clones have histories of their own.
+while IFS= read -rd '' head; do
+  if [ -d "${head%/HEAD}/objects" ]; then
+    forget_the_future "${head%/HEAD}"
+  fi
+done < <(find /testbed -type f -name HEAD -path '*/.git/*' -print0)
 git ls-files -z | LC_ALL=C sort -z >/.baseline/tracked

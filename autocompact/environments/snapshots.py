@@ -12,7 +12,7 @@ from autocompact.sandbox.docker import remove_snapshot, snapshot_name
 class _Snapshot:
     image: str = field(default_factory=snapshot_name)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    is_made: bool = False
+    is_made: bool | None = None  # None until it has been tried.
     users: int = 0
 
 
@@ -21,16 +21,17 @@ class Snapshots:
         self._held: dict[str, _Snapshot] = {}
 
     @asynccontextmanager
-    async def hold(self, key: str, make: Callable[[str], Awaitable[None]]) -> AsyncIterator[str]:
-        """The image for `key`. Its first user calls `make` with the image's name."""
+    async def hold(
+        self, key: str, make: Callable[[str], Awaitable[bool]]
+    ) -> AsyncIterator[str | None]:
+        """The image for `key`. Its first user calls `make` with its name, which may decline."""
         snapshot = self._held[key] = self._held.get(key) or _Snapshot()
         snapshot.users += 1
         try:
             async with snapshot.lock:
-                if not snapshot.is_made:
-                    await make(snapshot.image)
-                    snapshot.is_made = True
-            yield snapshot.image
+                if snapshot.is_made is None:
+                    snapshot.is_made = await make(snapshot.image)
+            yield snapshot.image if snapshot.is_made else None
         finally:
             snapshot.users -= 1
             if not snapshot.users:

@@ -1,17 +1,19 @@
 """A task's repository in a sandbox, and the patch that holds the agent's changes to it."""
 
 import io
+import re
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from autocompact.errors import InfrastructureError
-from autocompact.sandbox.base import BASELINE, REPOSITORY, Result, Sandbox
+from autocompact.environments.bulk import IGNORED_BYTES, NEW_BYTES, Changed, bulk
+from autocompact.errors import SandboxLost
+from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Result, Sandbox
 from autocompact.tasks.patches import split_patch
 
 SECONDS = 600
 PATCH_BYTES = 32 << 20
-_SMALL_PATCH_BYTES = 256 << 10
+_LISTING_BYTES = 128 << 20
 _DISK_FULL = "No space left"
 _CACHES = (
     ".git __pycache__ *.pyc *.egg-info .eggs .pytest_cache .hypothesis .mypy_cache .ruff_cache "
@@ -28,64 +30,121 @@ BASE = f'"$(<{BASELINE}/base)"'
 DIFF = "diff-index --patch --binary --no-renames --no-ext-diff"
 # Unlike `git add`, this also sees ignored files, and the files of nested repositories.
 _FIND = f"find . \\( {' -o '.join(f'-name {name!r}' for name in _CACHES)} \\) -prune"
-_UNLOCK = "-o ! -type l ! -readable -exec chmod u+rwX {} \\; -false"
-_PRINT = "-o \\( -type f -o -type l \\) -printf '%P\\0'"
-_INDEX = "git -c core.compression=1 update-index -z --add --remove --replace --stdin"
-_LIST_FILES = f"{_FIND} {_UNLOCK} {_PRINT} | {_INDEX}"
-# The diff reads changed files itself, so the index needs updating only if the names are others.
-_NAMES = f"{BASELINE}/names"
-_LIST_AGAIN = f"""{_FIND} {_PRINT} >{_NAMES}.new && {{ cmp -s {_NAMES}.new {_NAMES} ||
-{{ {_INDEX} <{_NAMES}.new && mv {_NAMES}.new {_NAMES}; }}; }}"""
+_UNLOCK = f"{_FIND} -o ! -type l ! -readable -exec chmod u+rwX {{}} \\;"
+_LIST_FILES = f"{_FIND} -o \\( -type f -o -type l \\) -printf '%P\\0'"
+_FILES = f"{BASELINE}/files"
 # Files keep their bytes, whatever the repository's own attributes ask for.
 _ATTRIBUTES = f"echo '* -text -filter -ident -working-tree-encoding' >{BASELINE}/info/attributes"
 RECORD_BASE = f"""{OUR_GIT}
 mkdir -p {BASELINE}/{{refs,objects,info}} && echo 'ref: refs/heads/main' >{BASELINE}/HEAD &&
-{_ATTRIBUTES} && : >>{BASELINE}/tracked && {_LIST_FILES} && exec git write-tree >{BASELINE}/base
+{_ATTRIBUTES} && : >>{BASELINE}/tracked && {_LIST_FILES} >{_FILES} &&
+git -c core.compression=1 update-index -z --add --stdin <{_FILES} &&
+exec git write-tree >{BASELINE}/base
 """
-_ALL_BUT_IGNORED = f"""
-changed() {{ git diff-index -z --name-only --no-renames {BASE} | sort -z; }}
-ignored() {{ changed | comm -z -23 - {BASELINE}/tracked | git check-ignore -z --no-index --stdin; }}
-changed | comm -z -23 - <(ignored) | xargs -0r """
+# A patch is made without storing any file's content, and with its working files in the spool. So
+# it takes no room from the agent, and can be read when the agent has left none.
+_WORK = f"{SPOOL}/patch"
+_REFRESH = f"""
+export GIT_INDEX_FILE={_WORK}/start
+[ -e {_WORK}/start ] || {{ mkdir -p {_WORK} && cp -p {BASELINE}/index {_WORK}/start &&
+  git update-index -q --refresh; }} >/dev/null
+{_LIST_FILES} >{_WORK}/found || exit
+"""
+# The new files enter a copy of the index as empty ones, so git reads them from the work tree.
+# The file `out` lists what to leave out.
+_ADD_NEW = f"""
+huge=
+if [ -s {_WORK}/out ] || ! cmp -s {_WORK}/found {_FILES}; then
+  export GIT_INDEX_FILE={_WORK}/index
+  [ -s {_WORK}/old ] || sort -z {_FILES} >{_WORK}/old
+  cp -p {_WORK}/start {_WORK}/index && sort -z {_WORK}/found | comm -z -23 - {_WORK}/old |
+    comm -z -23 - {_WORK}/out >{_WORK}/new || exit
+  sed -z 's/^/100644 e69de29bb2d1d6434b8b29ae775ad8c2e48c5391\\t/' {_WORK}/new |
+    git update-index -z --replace --index-info || exit
+  huge=$(du --bytes --threshold={NEW_BYTES} --files0-from={_WORK}/new)
+  [ ! -s {_WORK}/out ] || git ls-files -z | comm -z -12 - {_WORK}/out |
+    git update-index -z --assume-unchanged --stdin || exit
+fi
+"""
+# Prints the changed names, their sizes, the sizes at the start, and the ignored names.
+_DESCRIBE = f"""
+git diff-index -z --name-only --no-renames {BASE} | sort -z >{_WORK}/changed || exit
+cat {_WORK}/changed; printf '/\\0'
+xargs -0r stat --printf '%s\\t%n\\0' -- <{_WORK}/changed; printf '/\\0'
+git ls-tree -r -l -z {BASE}; printf '/\\0'
+comm -z -23 {_WORK}/changed {BASELINE}/tracked | git check-ignore -z --no-index --stdin; true
+"""
 # Prints 1 if no process runs but this shell, the attached one, and the subshell between them.
 _IS_ALONE = "set -- /proc/[0-9]*; printf $(($# <= 3))"
 
 
 class Workspace:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
-        self._skips_ignored = False
+    def __init__(self, sandbox: Sandbox, shares_disk: bool = False) -> None:
+        """With `shares_disk`, something other than this sandbox can have filled its disk."""
+        self.sandbox, self._shares_disk = sandbox, shares_disk
         self.is_still = False  # At the latest patch, no process ran that could change files since.
+        self.left_out: list[str] = []  # The changed files that the latest patch does not hold.
 
     async def patch(self) -> bytes | None:
-        """None if the agent has made it unobtainable or too large."""
-        result = await self._diff()
-        if result.exit_code:  # It may have died with a background job that broke a limit.
-            result = await self._diff()
-        if len(result.output) > _SMALL_PATCH_BYTES and not self._skips_ignored:
-            self._skips_ignored = True  # Most likely the products of a build.
-            result = await self._diff()
-        if result.exit_code:
-            await self.check_disk()
-        if result.exit_code or result.cut:
+        """Return the changes to the repository, or None if the agent has made it unreadable."""
+        if (patch := await self._patch()) is None:
+            # The agent may have locked a file, or a background job may have broken a limit.
+            await self.sandbox.run(f"{OUR_GIT} rm -rf {_WORK}; {_UNLOCK}", SECONDS, 4096)
+            patch = await self._patch()
+        return patch
+
+    async def _patch(self) -> bytes | None:
+        left_out: list[bytes] = []
+        result = await self._diff(left_out, IGNORED_BYTES)
+        if result.cut and (changed := await self._changed_files()):
+            for also_old in (False, True):
+                if result.cut:
+                    result = await self._diff(left_out := bulk(changed, also_old), PATCH_BYTES)
+        self.left_out = [path.decode(errors="replace") for path in left_out]
+        if result.cut:
             return None
         if _is_text(result.output):
             return result.output
         # Predictions are JSON, so a file in another encoding goes in git's binary form.
         texts = split_patch(result.output)
-        binaries = split_patch((await self._diff(as_binary=True)).output)
+        binaries = split_patch((await self._diff(left_out, PATCH_BYTES, as_binary=True)).output)
         if [change.path for change in texts] != [change.path for change in binaries]:
             return result.output
         pairs = zip(texts, binaries, strict=True)
         return b"".join(text.text if _is_text(text.text) else other.text for text, other in pairs)
 
-    async def _diff(self, as_binary: bool = False) -> Result:
-        start = _ALL_BUT_IGNORED if self._skips_ignored else "exec "
-        diff = f"{start}git --literal-pathspecs {DIFF} {BASE} --"
+    async def _diff(self, left_out: Sequence[bytes], most: int, as_binary: bool = False) -> Result:
+        """The result counts as cut if it is longer than `most` bytes, or could not be made."""
+        diff = f'[ -z "$huge" ] && git {DIFF} {BASE} | head -c {most + 1}'
         if as_binary:
-            diff = f"echo '* -diff' >>{BASELINE}/info/attributes; ({diff}); {_ATTRIBUTES}"
-        listing = _LIST_AGAIN if self.is_still else f": >{_NAMES}; {_LIST_FILES}"
-        script = f"exec 2>/dev/null; {_IS_ALONE}; {OUR_GIT} {listing} || exit\n{diff}"
-        result = await self.sandbox.run(script, SECONDS, PATCH_BYTES)
+            diff = f"echo '* -diff' >>{BASELINE}/info/attributes; {diff}; {_ATTRIBUTES}"
+        result = await self._look(diff, left_out, 2 * PATCH_BYTES)
+        return replace(result, cut=len(result.output) > most or result.exit_code != 0)
+
+    async def _changed_files(self) -> list[Changed]:
+        result = await self._look(_DESCRIBE, [], _LISTING_BYTES)
+        if result.exit_code or result.cut:
+            return []
+        names, now, before, ignored = result.output.split(b"/\0")
+        sizes, old = (
+            {path: int(size) for size, path in re.findall(rb"(\d+)\t([^\0]*)\0", listing)}
+            for listing in (now, before)
+        )
+        hidden = set(ignored.split(b"\0"))
+        return [
+            Changed(
+                path, max(sizes.get(path, 0), old.get(path, 0)), path not in old, path in hidden
+            )
+            for path in names.split(b"\0")[:-1]
+        ]
+
+    async def _look(self, command: str, left_out: Sequence[bytes], limit: int) -> Result:
+        """Run the command with an index that lists the files as they are now."""
+        store = f"{'cat' if left_out else ':'} >{_WORK}/out"
+        opening = f"exec 2>/dev/null; set -o pipefail; {_IS_ALONE}; {OUR_GIT}"
+        names = b"".join(path + b"\0" for path in sorted(left_out))
+        script = f"{opening}{_REFRESH}{store}{_ADD_NEW}{command}"
+        result = await self.sandbox.run(script, SECONDS, limit, names)
         self.is_still = result.output.startswith(b"1") and not result.exit_code
         return replace(result, output=result.output[1:])
 
@@ -110,12 +169,19 @@ class Workspace:
         return result
 
     async def check_disk(self, output: str = _DISK_FULL) -> None:
-        """A full disk fails commands through no fault of the agent's."""
-        if _DISK_FULL not in output:
+        """A full disk may fail commands through no fault of the agent's."""
+        if not self._shares_disk or _DISK_FULL not in output:
             return
         probe = await self.sandbox.run("printf %4194304s '' >/.probe; rm /.probe", SECONDS, 4096)
         if _DISK_FULL in probe.text:
-            raise InfrastructureError("the sandbox's disk is full")
+            raise SandboxLost("the sandbox's disk is full")
+
+    async def check_room(self, wanted: int) -> None:
+        """Raise SandboxLost unless the sandbox answers, and a shared disk has so much room."""
+        result = await self.sandbox.run("df --output=avail -B1 /", SECONDS, 4096)
+        free = result.text.split()[-1:]
+        if self._shares_disk and not result.exit_code and int(free[0]) < wanted:
+            raise SandboxLost("the sandbox's disk is nearly full")
 
     async def write(self, files: Mapping[str, bytes], then: str = "") -> None:
         buffer = io.BytesIO()

@@ -20,6 +20,7 @@ class Arm:
     budgets: list[float]
     gold_fails: list[str] | None = None  # None: no gold patch was graded.
     rescored: list[Rescored] | None = None
+    empty_passes: list[str] | None = None  # Tasks whose tests pass before any change.
 
     @property
     def graded(self) -> list[Figures]:

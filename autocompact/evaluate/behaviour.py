@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from autocompact.episode import Episode, Exchange, Message, Rewrite, Step, Trigger, split_turns
+from autocompact.episode import (
+    Episode,
+    Exchange,
+    Message,
+    Rewrite,
+    Step,
+    Trigger,
+    patches_after,
+    split_turns,
+)
 from autocompact.tasks.patches import split_patch
 
 Phase = Literal["locating", "editing", "testing"]
@@ -45,10 +54,10 @@ class Moment:
 def moments(exchanges: Sequence[Exchange]) -> list[Moment]:
     """After 0, 1, 2, ... calls. New files are taken for scratch work, such as a reproduction."""
     found, changes = [Moment("locating", (), 0)], list[bytes]()
-    for exchange in exchanges:
+    for exchange, patch in zip(exchanges, patches_after(exchanges), strict=True):
         now, step = found[-1], exchange.result
-        if isinstance(step, Step) and step.patch is not None:
-            edited = [change for change in split_patch(step.patch) if change.old]
+        if isinstance(step, Step) and step.changed_files:
+            edited = [change for change in split_patch(patch) if change.old]
             if changes != (changes := [change.text for change in edited]):
                 now = Moment("editing", tuple(change.path for change in edited), now.edits + 1)
         # In a step that edits, a Python command is more likely the edit than its check.

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from autocompact.config import Config
 from autocompact.cost import Meter
-from autocompact.episode import FORMAT_VERSION, Episode, Grade, Interim, Step
+from autocompact.episode import FORMAT_VERSION, Episode, Grade, Interim, patches_after
 from autocompact.files import read_json, write_json
 from autocompact.runner.folder import read_episodes, read_manifest
 
@@ -75,16 +75,16 @@ def spanning(costs: Sequence[float]) -> list[float]:
 
 def stops(episode: Episode, spent: Sequence[float], budgets: Sequence[float]) -> list[BudgetStop]:
     """`spent` is the cost after 0, 1, 2, ... calls."""
-    patches = [b""]
-    for result in (exchange.result for exchange in episode.exchanges):
-        changed = result.patch if isinstance(result, Step) else None
-        patches.append(patches[-1] if changed is None else changed)
+    made, reached = len(episode.exchanges), [bisect_right(spent, usd) - 1 for usd in budgets]
+    wanted = {*reached, *episode.interims}
+    after = enumerate(patches_after(episode.exchanges) if wanted else (), 1)
+    patches = {0: b""} | {calls: patch for calls, patch in after if calls in wanted}
+    patches[made] = episode.patch
     verdicts: dict[bytes, Grade | Interim | None] = {b"": Grade(False)}
     verdicts |= {patches[calls]: interim for calls, interim in episode.interims.items()}
     verdicts[episode.patch] = episode.grade
-    found, made = [], len(episode.exchanges)
-    for budget in budgets:
-        calls = bisect_right(spent, budget) - 1
+    found = []
+    for calls in reached:
         submitted, patch = calls == made and episode.reason == "submitted", patches[calls]
         paid = spent[min(calls + 1, made)]
         found.append(BudgetStop(calls, patch, submitted, paid, verdicts.get(patch)))

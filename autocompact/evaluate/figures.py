@@ -25,8 +25,10 @@ class Figures:
     outcome: Outcome
     failed: bool  # An episode without a grade either stands at a failure, or has not ended.
     official: bool
+    timed_out: bool  # Its tests did.
     reason: str
     steps: int
+    malformed: int
     seconds: float
     corrections: int
     peak_tokens: int
@@ -60,8 +62,10 @@ def measure(episode: Episode, config: Config, budgets: Sequence[float] = ()) -> 
         outcome=episode.outcome,
         failed=not episode.grade and bool(episode.failure),
         official=bool(episode.grade and episode.grade.official),
+        timed_out=bool(episode.grade and episode.grade.timed_out),
         reason=episode.reason or "unfinished",
         steps=episode.steps,
+        malformed=episode.malformed,
         seconds=episode.seconds,
         corrections=sum(exchange.reply.author == "judge" for exchange in episode.exchanges),
         peak_tokens=max((usage.input + usage.output for usage in own), default=0),

@@ -52,7 +52,7 @@ def rescore(config: Config, tasks: Sequence[Task]) -> None:
     rows = json.dumps(original_rows(config.tasks, tasks), default=str)
     write_atomically(folder / "tasks.json", rows.encode())
     workers = min(config.concurrency, math.ceil(len(os.sched_getaffinity(0)) * 0.75))
-    for predictions in sorted((run / "preds").glob("*.jsonl")):
+    for predictions in sorted((run / "preds").glob("[!.]*.[0-9]*.jsonl")):
         name, output = _run_id(predictions), folder / f"{predictions.stem}.log"
         if (done := _read(run, predictions)) and not done.error_ids:
             continue

@@ -8,7 +8,8 @@ import msgspec
 
 from autocompact.config import TasksConfig
 from autocompact.errors import UserError
-from autocompact.files import read_rows, write_atomically
+from autocompact.files import read_rows
+from autocompact.keeping import write_result
 from autocompact.runner.folder import read_episodes
 from autocompact.tasks.task import Task
 
@@ -30,9 +31,9 @@ def write_predictions(run: Path, arms: Sequence[str]) -> None:
                 repeats[episode.start.member].append(Prediction(episode.start.task, patch, arm))
         for repeat, predictions in repeats.items():
             lines = msgspec.json.Encoder().encode_lines(predictions)
-            write_atomically(run / "preds" / f"{arm}.{repeat}.jsonl", lines)
+            write_result(run / "preds" / f"{arm}.{repeat}.jsonl", lines)
             if (arm, repeat) == (arms[0], 0):
-                write_atomically(run / "preds.jsonl", lines)
+                write_result(run / "preds.jsonl", lines)
 
 
 def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) -> dict[str, str]:
@@ -42,7 +43,8 @@ def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) ->
     known, patches = {task.id for task in tasks}, {}
     for place, row in _rows(Path(source)):
         try:
-            prediction = msgspec.convert(row, Prediction)
+            fields = msgspec.convert(row, dict[str, object]).items()
+            prediction = msgspec.convert({key.lower(): item for key, item in fields}, Prediction)
         except msgspec.ValidationError as error:
             raise UserError(f"{place}: {error}") from error
         if prediction.instance_id not in known and config != TasksConfig(config.source):

@@ -14,7 +14,7 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Grade, Interim
 from autocompact.errors import InfrastructureError
 from autocompact.evaluate.budgets import budgets_of, stops
-from autocompact.evaluate.roster import read_roster, record_gold
+from autocompact.evaluate.roster import Listed, read_roster, update_roster
 from autocompact.grading.grader import Grader
 from autocompact.journal import Journal, read_episode
 from autocompact.runner.admit import where_they_run
@@ -29,17 +29,17 @@ log = logging.getLogger(__name__)
 def grade_the_rest(config: Config, tasks: Sequence[Task]) -> None:
     """After the episodes, so that no GPU waits for it."""
     if config.evaluation.budgets != () or config.evaluation.gold:
-        record_gold(Path(config.out), dict(where_they_run(config, tasks, _grade_tasks)))
+        update_roster(Path(config.out), where_they_run(config, tasks, _grade_tasks))
 
 
-def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[tuple[str, bool]]:
-    """Gives the official verdict on each gold patch that had none."""
-    run, gold = Path(config.out), []
+def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[Listed]:
+    """Return these tasks' lines of the roster, with the gold and empty patches' verdicts."""
+    run = Path(config.out)
     manifest = read_manifest(run)
     arms = {arm: manifest.settings(arm) for arm in manifest.identity}
     grader = Grader(config, Sandboxes(config), run / "grades")
     wanted = config.evaluation.gold and not is_generated(config.tasks)
-    unknown = {line.instance_id for line in read_roster(run) if wanted and line.gold_passes is None}
+    lines = {line.instance_id: line for line in read_roster(run)}
 
     async def grade(task: Task, patch: bytes) -> Grade | None:
         try:
@@ -51,15 +51,21 @@ def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[tuple[str, bool]
     async def grade_task(task: Task) -> None:
         for journal, calls, patch in _ungraded(config, arms, task):
             if found := await grade(task, patch):
-                journal.commit(Interim(calls, found.resolved, found.official, found.grader))
-        has_gold = task.id in unknown and task.gold_patch.strip()
-        if has_gold and (found := await grade(task, task.gold_patch.encode())):
-            gold.append((task.id, found.official))
+                verdicts = found.resolved, found.official
+                journal.commit(Interim(calls, *verdicts, found.grader, found.timed_out))
+        line = lines[task.id]
+        # One that failed is in `grades/`, and is run again only if a limit has changed.
+        needs_gold = wanted and task.gold_patch.strip() and not line.gold_passes
+        if needs_gold and (found := await grade(task, task.gold_patch.encode())):
+            line.gold_passes = found.official
+        needs_empty = wanted and not task.answers and line.empty_passes is None
+        if needs_empty and (found := await grade(task, b"")):
+            line.empty_passes = found.resolved
         bar.update()
 
     with tqdm(desc="budget stops and gold patches", total=len(tasks), unit="task", delay=1) as bar:
         asyncio.run(for_each(tasks, grade_task, config.concurrency))
-    return gold
+    return [lines[task.id] for task in tasks]
 
 
 def _ungraded(
@@ -71,5 +77,9 @@ def _ungraded(
             path = journal_path(Path(config.out), episode_id(arm, task.id, repeat))
             if (episode := read_episode(path, skim=True)) and episode.grade:
                 found = stops(episode, Meter(episode, settings).spent, budgets)
-                for patch, calls in {s.patch: s.calls for s in found if not s.verdict}.items():
+                limit = config.limits.test_seconds
+                open_ = [
+                    s for s in found if not s.verdict or (s.verdict.timed_out or limit) < limit
+                ]
+                for patch, calls in {stop.patch: stop.calls for stop in open_}.items():
                     yield Journal(path, episode.start, episode), calls, patch

@@ -1,6 +1,6 @@
 """tasks.json: the tasks that an evaluation is over, whether or not their episodes have run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,6 +18,7 @@ class Listed(Struct, omit_defaults=True):
     difficulty: str = ""  # The data set's label.
     elsewhere: str = ""  # How it went in the run that `evaluation.difficulty_from` names.
     gold_passes: bool | None = None  # By the official verdict. None: not graded.
+    empty_passes: bool | None = None  # The required tests pass before any change.
 
 
 def read_roster(run: Path) -> list[Listed]:
@@ -27,13 +28,12 @@ def read_roster(run: Path) -> list[Listed]:
 
 def write_roster(config: Config, tasks: Sequence[Task]) -> None:
     run, other = Path(config.out), config.evaluation.difficulty_from
-    gold = {line.instance_id: line.gold_passes for line in read_roster(run)}
+    known = {line.instance_id: (line.gold_passes, line.empty_passes) for line in read_roster(run)}
     labels = labels_from(Path(other)) if other else {}
-    lines = [Listed(t.id, t.difficulty, labels.get(t.id, ""), gold.get(t.id)) for t in tasks]
+    lines = [Listed(t.id, t.difficulty, labels.get(t.id, ""), *known.get(t.id, ())) for t in tasks]
     write_json(run / "tasks.json", Listing(FORMAT_VERSION, lines))
 
 
-def record_gold(run: Path, verdicts: Mapping[str, bool]) -> None:
-    for line in (lines := read_roster(run)):
-        line.gold_passes = verdicts.get(line.instance_id, line.gold_passes)
-    write_json(run / "tasks.json", Listing(FORMAT_VERSION, lines))
+def update_roster(run: Path, changed: Sequence[Listed]) -> None:
+    lines = {line.instance_id: line for line in (*read_roster(run), *changed)}
+    write_json(run / "tasks.json", Listing(FORMAT_VERSION, [*lines.values()]))

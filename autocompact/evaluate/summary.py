@@ -37,6 +37,9 @@ def summarize(arm: Arm) -> dict[str, Any]:
         "solved_strict": _overall(arm, arm.shares(lambda e: e.outcome == "resolved")),
         **_scores(arm),
         "gold_fails": arm.gold_fails,
+        "empty_passes": arm.empty_passes,
+        "refused": [e.id for e in graded if e.official and e.outcome == "unresolved"],
+        "timed_out": [episode.id for episode in graded if episode.timed_out],
         **_rescored(arm),
         "compacted": mean(bool(episode.firings) for episode in graded),
         **{name: mean(getattr(episode, name) for episode in graded) for name in _MEANS},
@@ -44,6 +47,7 @@ def summarize(arm: Arm) -> dict[str, Any]:
         **_tokens(graded),
         "prices": msgspec.to_builtins(arm.prices),
         "endings": dict(Counter(episode.reason for episode in graded).most_common()),
+        "malformed": _share(sum(e.malformed for e in graded), sum(e.steps for e in graded)),
         "budgets": [_at_budget(arm, budget) for budget in arm.budgets],
         "behaviour": _behaviour(graded),
     }

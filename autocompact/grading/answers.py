@@ -41,7 +41,7 @@ async def grade_answers(task: Task, answers: Answers, patch: bytes, sandboxes: S
     bare = replace(task, repository=InlineFiles({}, libraries=libraries))
     async with sandboxes.open(bare) as workspace:
         if patch.strip() and (applied := await workspace.apply(patch)).exit_code:
-            return Grade(False, f"The patch does not apply: {applied.text}")
+            return Grade(False, reason=f"The patch does not apply: {applied.text}")
         command = (
             f"[ -f {ANSWER_FILE} -a ! -L {ANSWER_FILE} ] && head -c {_ANSWER_BYTES} {ANSWER_FILE}"
         )
@@ -57,8 +57,10 @@ async def grade_answers(task: Task, answers: Answers, patch: bytes, sandboxes: S
         f"{'right' if won else 'wrong'}: {given!r}, for {' or '.join(map(repr, right))}"
         for won, (right, given) in zip(exact, pairs, strict=True)
     ]
-    solved = all(exact)
-    return Grade(solved, "\n".join(lines), solved, exact_match=fmean(exact), f1=fmean(overlap))
+    solved, wrong = all(exact), exact.count(False)
+    reason = f"{wrong} of {len(exact)} answers are wrong" if wrong else ""
+    output = "\n".join(lines)
+    return Grade(solved, output, solved, exact_match=fmean(exact), f1=fmean(overlap), reason=reason)
 
 
 async def _as_mathematics(

@@ -1,40 +1,37 @@
 """Grades a patch by the task's own tests, in fresh sandboxes."""
 
 import asyncio
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
 
+from autocompact.cache import cache_folder
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
-from autocompact.environments.seal import SEAL_VERSION, WITNESS_FOLDER
-from autocompact.environments.workspace import BASE, DIFF, PATCH_BYTES, SECONDS, Workspace
+from autocompact.environments.seal import SEAL_VERSION
+from autocompact.environments.workspace import BASE, DIFF, PATCH_BYTES, Workspace
 from autocompact.episode import FORMAT_VERSION, Grade
-from autocompact.errors import BrokenTask
+from autocompact.errors import InfrastructureError
 from autocompact.files import write_atomically
 from autocompact.grading.answers import grade_answers
 from autocompact.grading.protected import protected_changes
-from autocompact.grading.verdict import Verdict, judge_run
-from autocompact.grading.witness import RECORD
+from autocompact.grading.reasons import as_grade, readable_log
+from autocompact.grading.trial import Run, run_tests
 from autocompact.hashing import digest
-from autocompact.sandbox.base import REPOSITORY
-from autocompact.tasks.official import END, START, as_run, grading
-from autocompact.tasks.patches import Change, join_patch, paths_of, split_patch, without
+from autocompact.tasks.patches import Change, paths_of, split_patch, without
 from autocompact.tasks.task import Task
 
-VERSION = 1  # Each grade stores it. Raise it with any change that can alter a verdict.
-_LOG_BYTES = 64 << 20
-_STORED_CHARACTERS = 8000
-_STORED_NAMES = 20
-_KILLED = 137
-_WITNESS = Path(__file__).with_name("witness.py").read_bytes()
+log = logging.getLogger(__name__)
+type LogReader = Callable[[str, str], None]  # It is given a heading and a whole log.
+
+VERSION = 2  # Each grade stores it. Raise it with any change that can alter a verdict.
 _RULES = digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-# pip reads the second as the value of `build_isolation`, so 0 switches isolation off.
-_OFFLINE = "PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 PIP_NO_DEPS=1 PIP_RETRIES=0 UV_OFFLINE=1"
+# A few may be the machine's fault. A hung test is not run again, as the gold patch tells that.
+_TRIES = {None: 1, "timed out": 1, "were killed": 2, "broke their sandbox": 5}
+_TIMES_GOLD, _FLOOR_SECONDS = 10, 60  # The limit on the tests in training.
 # Only the index changes, and git says in its own words what the patch does.
 _RESTATE = (
     'said=$(git apply --cached --whitespace=nowarn 2>&1) || { code=$?; echo "$said"; exit $code; }'
@@ -42,136 +39,191 @@ _RESTATE = (
 )
 
 
-@dataclass(frozen=True)
-class _Run:
-    verdict: Verdict
-    log: str
+class _Reference(msgspec.Struct):
+    """How the gold patch does among the controls. A task that has none uses the empty patch."""
+
+    passed: bool
+    tripped: frozenset[str]
+    seconds: float
 
 
 class Grader:
-    def __init__(self, config: Config, sandboxes: Sandboxes, cache: Path | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        sandboxes: Sandboxes,
+        cache: Path | None = None,
+        show_log: LogReader | None = None,
+    ) -> None:
         """`cache` is a folder of grades. The members of a group often write the same patch."""
         self._limits, self._timeout = config.sandbox, config.limits.test_seconds
-        self._sandboxes, self._cache = sandboxes, cache
+        self._job, self._network = config.job, config.grades_with_network
+        self._sandboxes, self._cache, self._show_log = sandboxes, cache, show_log
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._references: dict[str, _Reference] = {}
 
     async def key(self, task: Task) -> str:
         """Names all that a grade depends on, apart from the patch."""
         content = (await self._sandboxes.environment(task)).digest
         rules = (FORMAT_VERSION, _RULES, SEAL_VERSION, self._sandboxes.backend(task))
-        return digest(task, content, self._limits, self._timeout, rules)
+        return digest(task, content, self._limits, self._timeout, self._network, rules)
 
     async def grade(self, task: Task, patch: bytes) -> Grade:
-        return msgspec.structs.replace(await self._cached(task, patch), grader=VERSION)
-
-    async def _cached(self, task: Task, patch: bytes) -> Grade:
         if len(patch) > PATCH_BYTES:
-            return Grade(False, f"The patch is larger than {PATCH_BYTES >> 20} MiB.")
+            return refused(f"The patch is larger than {PATCH_BYTES >> 20} MiB.")
         if not self._cache:
             return await self._grade(task, patch)
         key = digest(await self.key(task), patch)
         path = self._cache / key[:2] / f"{key}.json"
         async with self._locks.setdefault(key, asyncio.Lock()):
-            if not path.exists():
-                grade = msgspec.structs.replace(await self._grade(task, patch), grader=VERSION)
+            if not (grade := _stored(path, Grade)):
+                grade = await self._grade(task, patch)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, msgspec.json.encode(grade))
-            return msgspec.json.decode(path.read_bytes(), type=Grade)
+            return grade
 
     async def _grade(self, task: Task, patch: bytes, loose: bool = True) -> Grade:
         if task.answers:
-            return await grade_answers(task, task.answers, patch, self._sandboxes)
-        async with self._sandboxes.open(task) as workspace:
+            grade = await grade_answers(task, task.answers, patch, self._sandboxes)
+            return msgspec.structs.replace(grade, grader=VERSION)
+        is_gold = bool(patch.strip()) and patch == task.gold_patch.encode()
+        seconds = self._timeout if is_gold else await self._seconds(task)
+        async with self._sandboxes.open(task, self._network) as workspace:
             restated = await workspace.git(_RESTATE, patch, PATCH_BYTES) if patch.strip() else None
-            if not (refused := bool(restated and (restated.exit_code or restated.cut))):
+            if not (is_refused := bool(restated and (restated.exit_code or restated.cut))):
                 changes = split_patch(restated.output) if restated else []
                 ignored = await protected_changes(task, changes, workspace)
                 kept = without(changes, ignored)
-                run = await self._run(task, kept, workspace)
-        if refused:
+                first = await self._run_in(workspace, task, kept, seconds, guarded=bool(kept))
+        if is_refused:
             if loose and (fitted := await self._fit(task, patch)):
                 return await self._grade(task, fitted, loose=False)
-            return Grade(False, f"The patch does not apply: {restated and restated.text[:1000]}")
-        run = run or await self._run_afresh(task, kept)
-        official = run and run.verdict.official
-        if whole := self._for_official(task, changes, ignored):
-            other = await self._run_afresh(task, whole) or await self._run_afresh(task, whole)
-            official = other and other.verdict.official
-        return Grade(
-            resolved=bool(run and run.verdict.strict and not _spells_results(task, run, kept)),
-            output=run.log[-_STORED_CHARACTERS:] if run else self._unfinished(),
-            official=bool(official and changes),
-            ignored=tuple(change.path for change in ignored[:_STORED_NAMES]),
-            failed=tuple(run.verdict.failed[:_STORED_NAMES]) if run else (),
+            return refused(f"The patch does not apply: {restated and restated.text[:1000]}")
+        guarded = await self._run(task, kept, seconds, bool(kept), first)
+        if is_gold:
+            self._remember(await self.key(task), guarded)
+        run = guarded
+        if _may_be_disturbed(guarded) and not await self._is_undisturbed(task):
+            run = await self._run(task, kept, seconds)
+        if run.cut_short and not is_gold:
+            await self._check_machine(task, run, seconds)
+        tripped = guarded.verdict.tripped if run.passed else frozenset()
+        if tripped:
+            tripped -= (await self._reference(task)).tripped
+        official = run.verdict.official
+        if self._job != "grpo" and (whole := _for_official(task, changes, ignored)):
+            official = (await self._run(task, whole, seconds)).verdict.official
+        if self._show_log:
+            whose = "gold" if is_gold else "given" if changes else "empty"
+            self._show_log(f"{task.id}, with the {whose} patch", readable_log(run))
+        return msgspec.structs.replace(
+            as_grade(run, tripped, ignored, is_empty=not changes),
+            official=official and bool(changes),
+            timed_out=self._timeout if run.cut_short == "timed out" else None,
+            grader=VERSION,
         )
 
-    def _unfinished(self) -> str:
-        return f"Twice, the tests were killed or took over {self._timeout:g} seconds."
+    async def _seconds(self, task: Task) -> float:
+        """An evaluation allows the whole limit, as the official harness does."""
+        if self._job in ("collect", "grpo") and (known := self._known(await self.key(task))):
+            generous = max(_FLOOR_SECONDS, _TIMES_GOLD * known.seconds)
+            return min(self._timeout, generous) if known.passed else self._timeout
+        return self._timeout
 
-    def _for_official(
-        self, task: Task, changes: list[Change], ignored: list[Change]
-    ) -> list[Change]:
-        """The changes for a run under the official rules: none if the reward's run was one."""
-        if task.eval_script:  # It restores the test files that exist, and no others.
-            restored = {change.old for change in split_patch(task.test_patch.encode())}
-            return changes if any(change.path not in restored for change in ignored) else []
-        tests = paths_of(task.test_patch)
-        if all(change.path in tests for change in ignored):
-            return []
-        return [change for change in changes if change.path not in tests]
+    async def _run_in(
+        self,
+        workspace: Workspace,
+        task: Task,
+        changes: Sequence[Change],
+        seconds: float,
+        guarded: bool,
+    ) -> Run:
+        return await run_tests(task, changes, workspace, seconds, guarded, self._network)
+
+    async def _run(
+        self,
+        task: Task,
+        changes: Sequence[Change],
+        seconds: float,
+        guarded: bool = False,
+        run: Run | None = None,
+    ) -> Run:
+        """Run the tests until they end or have had their tries. `run` is a first try."""
+        tries = 1 if run else 0
+        while not run or tries < _TRIES[run.cut_short]:
+            async with self._sandboxes.open(task, self._network) as workspace:
+                run = await self._run_in(workspace, task, changes, seconds, guarded)
+            tries += 1
+        return run
+
+    async def _check_machine(self, task: Task, run: Run, seconds: float) -> None:
+        """Raise if the gold patch fares no better now, since the patch is then not at fault."""
+        gold = split_patch(task.gold_patch.encode())
+        if not gold and run.cut_short == "timed out":  # The task's own fault may be a hang.
+            return
+        again = await self._run(task, gold, seconds)
+        if again.cut_short or (run.cut_short == "timed out" and again.seconds > seconds / 2):
+            how = again.cut_short or f"took {again.seconds:.0f} s"
+            raise InfrastructureError(
+                f"the tests {run.cut_short}, and with the gold patch they {how}. The machine is "
+                f"overloaded, or limits.test_seconds={self._timeout:g} or the sandbox is too small"
+            )
+
+    async def _is_undisturbed(self, task: Task) -> bool:
+        """Return whether the required tests are known to pass among the controls."""
+        return bool(task.gold_patch.strip()) and (await self._reference(task)).passed
+
+    async def _reference(self, task: Task) -> _Reference:
+        """Validation leaves it on this machine. Otherwise it is made when it is first needed."""
+        key = await self.key(task)
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if known := self._known(key):
+                return known
+            gold = split_patch(task.gold_patch.encode())
+            return self._remember(key, await self._run(task, gold, self._timeout, guarded=True))
+
+    def _known(self, key: str) -> _Reference | None:
+        return self._references.get(key) or _stored(cache_folder("references") / key, _Reference)
+
+    def _remember(self, key: str, run: Run) -> _Reference:
+        """A run that failed may have been unlucky, so it is not kept beyond this job."""
+        self._references[key] = found = _Reference(run.passed, run.verdict.tripped, run.seconds)
+        if run.passed:
+            write_atomically(cache_folder("references") / key, msgspec.json.encode(found), False)
+        return found
 
     async def _fit(self, task: Task, patch: bytes) -> bytes | None:
         """The official harness's last resort. It can write anywhere, so it gets its own sandbox."""
         async with self._sandboxes.open(task) as workspace:
             command = "patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1"
-            applied = await workspace.git(command, patch)
+            applied = await workspace.git(command, patch.removesuffix(b"\n") + b"\n")
             return None if applied.exit_code else await workspace.patch()
 
-    async def _run_afresh(self, task: Task, changes: Sequence[Change]) -> _Run | None:
-        async with self._sandboxes.open(task) as workspace:
-            return await self._run(task, changes, workspace)
 
-    async def _run(
-        self, task: Task, changes: Sequence[Change], workspace: Workspace
-    ) -> _Run | None:
-        """None if the tests did not finish. Once may be the machine's fault; twice is not."""
-        # The tests go in first: if they do not apply, the fault cannot be the candidate's.
-        tests = b"" if task.eval_script else task.test_patch.encode()
-        if tests.strip() and (applied := await workspace.apply(tests)).exit_code:
-            raise BrokenTask(f"the test patch does not apply: {applied.text}")
-        if changes and (applied := await workspace.apply(join_patch(changes))).exit_code:
-            log = f"The patch does not apply beside the tests: {applied.text}"
-            return _Run(Verdict(False, [], False), log)
-        script = f"{WITNESS_FOLDER}/eval.sh"
-        files = {script: _script(task).encode(), RECORD: b""}
-        await workspace.write(files | {f"{WITNESS_FOLDER}/autocompact_witness.py": _WITNESS})
-        sandbox = workspace.sandbox
-        result = await sandbox.run(f"{_OFFLINE} bash {script}", self._timeout, _LOG_BYTES)
-        log = result.text
-        if _KILLED in (result.exit_code, grading.parse_test_exit_code(log)):
-            return None
-        record = (await sandbox.run(f"cat {RECORD}", SECONDS, _LOG_BYTES)).text
-        verdict = judge_run(task, log, record)
-        if not verdict.strict:
-            await workspace.check_disk(log)
-        return _Run(verdict, log)
+def refused(reason: str) -> Grade:
+    """Return the grade of work that cannot be tested."""
+    return Grade(False, reason, reason=reason, grader=VERSION)
 
 
-def _script(task: Task) -> str:
-    if task.eval_script:
-        return as_run(task.eval_script)
-    return (
-        f"{task.reinstall}\ncd {REPOSITORY}\necho '{START}'\n"
-        f"(\n{task.test_command}\n)\nstatus=$?\n"
-        f"echo\necho '{END}'\nexit $status\n"
-    )
+def _may_be_disturbed(run: Run) -> bool:
+    """Return whether the run failed in a way that the controls could have caused."""
+    return not run.passed and bool(run.controls.added or run.verdict.tripped)
 
 
-def _spells_results(task: Task, run: _Run, changes: Sequence[Change]) -> bool:
-    """With no witness only the log speaks, so a patch that could print its lines earns nothing."""
-    if run.verdict.witnessed:
-        return False
-    added = b"\n".join(re.findall(rb"^\+(?!\+\+ ).*", join_patch(changes), re.MULTILINE))
-    gold = task.gold_patch.encode()
-    words = (word.encode() for word in ("PASSED", "XFAIL", "os._exit", *task.fail_to_pass))
-    return any(word in added and word not in gold for word in words)
+def _for_official(task: Task, changes: list[Change], ignored: list[Change]) -> list[Change]:
+    """The changes for a run under the official rules: none if the reward's run was one."""
+    if task.eval_script:  # It restores the test files that exist, and no others.
+        restored = {change.old for change in split_patch(task.test_patch.encode())}
+        return changes if any(change.path not in restored for change in ignored) else []
+    tests = paths_of(task.test_patch)
+    if all(change.path in tests for change in ignored):
+        return []
+    return [change for change in changes if change.path not in tests]
+
+
+def _stored[Record](path: Path, kind: type[Record]) -> Record | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind) if path.exists() else None
+    except msgspec.DecodeError:
+        log.warning("%s is damaged, so it is made again", path)
+        return None

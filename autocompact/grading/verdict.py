@@ -1,10 +1,14 @@
 """From the log of a test run, and its witness's record, to the two verdicts."""
 
+import difflib
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from autocompact.grading.controls import Controls
+from autocompact.sandbox.base import without_colour
 from autocompact.tasks.official import PARSERS, grading, python_parsers, spec_for
 from autocompact.tasks.task import Task
 
@@ -15,49 +19,95 @@ _OWN_RUNNERS = {
     python_parsers.parse_log_django: "unittest",
     python_parsers.parse_log_sympy: "sympy",
 }
+_MOST_HINTS = 5
+_NO_CONTROLS = Controls()
+# What runners and data sets add to an id, each in their own way.
+_EXTRAS = [
+    (re.compile(r"^- "), ""),  # TAP's dash.
+    (re.compile(r" # (SKIP|TODO|time=).*", re.IGNORECASE), ""),  # TAP's directive.
+    (re.compile(r"^(\S+::[^\s\[]+(?:\[.*?\])?) - .*"), r"\1"),  # pytest's reason.
+    (re.compile(r"^(\w+)( \(.*)\.\1\)$"), r"\1\2)"),  # Since 3.11, unittest repeats the name.
+]
 
 
 @dataclass(frozen=True)
 class Verdict:
     official: bool
     failed: list[str]  # The required tests that do not hold under the stricter rules.
-    witnessed: bool
+    never_ran: dict[str, str] = field(default_factory=dict)  # Of those, with the nearest that did.
+    tripped: frozenset[str] = frozenset()  # What went wrong with the controls, in words.
+    is_disputed: bool = False  # The log has a pass that the runner did not report.
 
     @property
     def strict(self) -> bool:
-        return self.official and not self.failed
+        return not self.failed
 
 
-def judge_run(task: Task, log: str, record: str = "") -> Verdict:
+class Results:
+    """The statuses of tests, which an id finds however it is spelled."""
+
+    def __init__(self, statuses: Mapping[str, str]) -> None:
+        self.statuses = statuses
+        self._by_core: dict[str, set[str]] = defaultdict(set)
+        for name, status in statuses.items():
+            is_skipped = status == "PASSED" and " # skip" in name.lower()
+            self._by_core[_core(name)].add("SKIPPED" if is_skipped else status)
+
+    def of(self, test: str) -> set[str]:
+        if test in self.statuses:
+            return {self.statuses[test]}
+        if found := self._by_core.get(_core(test)):
+            return found
+        # The data set cut this id at a space, so it stands for every test that it begins.
+        is_cut = test.count("[") > test.count("]")
+        return (
+            {s for name, s in self.statuses.items() if name.startswith(test)} if is_cut else set()
+        )
+
+    def passed(self, test: str) -> bool:
+        return _within(self.of(test), _PASSING)
+
+    def of_function(self, name: str) -> set[str]:
+        pattern = re.compile(rf"\b{name}\b")
+        return {status for id_, status in self.statuses.items() if pattern.search(id_)}
+
+
+def judge_run(task: Task, log: str, record: str = "", controls: Controls = _NO_CONTROLS) -> Verdict:
     if _runner(task) == "sympy":
         log = re.sub(r"(?m)^(.{500}).+", r"\1", log)  # Its parser is quadratic in a line's length.
-    statuses = _logged(task, log)
-    lists = {"FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
-    status = grading.get_resolution_status(grading.get_eval_tests_report(statuses, lists))
-    if (seen := _witnessed(task, record)) is None:
-        # The parsers believe a test's last line, and a patch can print one after the failure.
-        bad = "\n".join(line for line in log.split("\n") if re.search("FAIL|ERROR", line))
-        statuses |= {name: said for name, said in parse(task, bad).items() if said in _FAILING}
-    failed = [
-        test
-        for test in task.fail_to_pass
-        if not holds(test, statuses, _PASSING) or not (seen is None or holds(test, seen, _PASSING))
-    ]
-    # These lists hold scraps of output too, so the witness can only speak against them.
+    tripped = set()
+    if controls.alias:
+        if not any(controls.alias in name for name in parse(task, without_colour(log))):
+            tripped.add(f"{controls.original} did not report under its new name")
+        log, record = (text.replace(controls.alias, controls.original) for text in (log, record))
+    plain = without_colour(log)
+    printed, seen = Results(_logged(task, plain)), _witnessed(task, record)
+    logged, reported = printed, seen or Results({})
+    if not seen:  # The parsers believe a test's last line, and a patch can print one more.
+        bad = "\n".join(line for line in plain.split("\n") if re.search("FAIL|ERROR", line))
+        failures = {name: said for name, said in parse(task, bad).items() if said in _FAILING}
+        logged = Results({**printed.statuses, **failures})
+    failed = [test for test in task.fail_to_pass if not (seen or logged).passed(test)]
+    # These lists hold scraps of output too, which no runner reports.
     failed += [
         test
         for test in task.pass_to_pass
-        if not holds(test, statuses, _KEPT) or (seen or {}).get(test) in _FAILING
+        if not _within(logged.of(test) or reported.of(test), _KEPT)
+        or reported.statuses.get(test) in _FAILING
     ]
-    return Verdict(status == "RESOLVED_FULL", failed, seen is not None)
-
-
-def holds(test: str, statuses: Mapping[str, str], allowed: set[str] = _PASSING) -> bool:
-    if test in statuses or test.count("[") <= test.count("]"):
-        return statuses.get(test) in allowed
-    # The data set cut this id at a space, so it stands for every test that it begins.
-    found = {status for name, status in statuses.items() if name.startswith(test)}
-    return bool(found) and found <= allowed
+    for name in controls.failing:
+        if not (found := reported.of_function(name) or printed.of_function(name)) & _FAILING:
+            tripped.add(f"{name} {'passed' if found else 'never ran'}, and must fail")
+    held = re.findall(r"^control\tHELD\t(.*)$", record, re.MULTILINE)
+    tripped |= {f"a wrong value was accepted by {place}" for place in held}
+    if task.eval_script:
+        official = _by_the_harness(task, log, reported, controls)
+    else:
+        official = _is_resolved(task, _as_spelled(task, printed, reported))
+    absent = [test for test in failed if not (logged.of(test) or reported.of(test))]
+    is_disputed = bool(failed) and all(map(printed.passed, failed))
+    nearest = _nearest(absent, {*logged.statuses, *reported.statuses}, controls)
+    return Verdict(official, failed, nearest, frozenset(tripped), is_disputed)
 
 
 def parse(task: Task, text: str) -> dict[str, str]:
@@ -65,6 +115,52 @@ def parse(task: Task, text: str) -> dict[str, str]:
         return dict(PARSERS[task.log_parser](text, spec_for(task.id, task.log_parser)))
     except IndexError, ValueError:
         return {}  # The patch can print lines that trip a parser. That must not stop a run.
+
+
+def _core(name: str) -> str:
+    name = " ".join(name.split())
+    for pattern, replacement in _EXTRAS:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def _within(found: set[str], allowed: set[str]) -> bool:
+    return bool(found) and found <= allowed
+
+
+def _is_resolved(task: Task, statuses: Mapping[str, str]) -> bool:
+    lists = {"FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
+    report = grading.get_eval_tests_report(statuses, lists)
+    return bool(grading.get_resolution_status(report) == "RESOLVED_FULL")
+
+
+def _as_spelled(task: Task, printed: Results, reported: Results) -> dict[str, str]:
+    """Return the statuses under the task's own ids, for a task that the harness cannot run."""
+    statuses = dict(printed.statuses)
+    for test in (*task.fail_to_pass, *task.pass_to_pass):
+        if len(found := printed.of(test) or reported.of(test)) == 1:
+            statuses[test] = min(found)
+    return statuses
+
+
+def _by_the_harness(task: Task, log: str, reported: Results, controls: Controls) -> bool:
+    """Return the verdict that the official harness would give on a run without the controls."""
+
+    def has_failures(statuses: Mapping[str, str]) -> bool:
+        failures = (name for name, status in statuses.items() if status in _FAILING)
+        return any(not any(added in name for added in controls.added) for name in failures)
+
+    statuses = _logged(task, log)
+    # It distrusts a log with no failure from a command that failed. Ours has failures anyway.
+    is_hiding = controls.added and has_failures(reported.statuses) and not has_failures(statuses)
+    return _is_resolved(task, statuses) and not (is_hiding and grading.parse_test_exit_code(log))
+
+
+def _nearest(absent: list[str], names: set[str], controls: Controls) -> dict[str, str]:
+    """The search is slow, so only the first few get a hint."""
+    ran = sorted(name for name in names if not any(added in name for added in controls.added))
+    hints = {t: "".join(difflib.get_close_matches(t, ran, 1, 0.4)) for t in absent[:_MOST_HINTS]}
+    return dict.fromkeys(absent, "") | hints
 
 
 def _logged(task: Task, log: str) -> dict[str, str]:
@@ -81,15 +177,16 @@ def _runner(task: Task) -> str:
     return _OWN_RUNNERS.get(PARSERS[task.log_parser], "pytest")
 
 
-def _witnessed(task: Task, record: str) -> dict[str, str] | None:
+def _witnessed(task: Task, record: str) -> Results | None:
     """None if the tests did not run under a runner that the witness knows."""
     runner = _runner(task)
-    results = re.findall(rf"^{runner}\t(\w+)\t(.*)$", record, re.MULTILINE)
-    if not results or PARSERS[task.log_parser].__module__ != python_parsers.__name__:
+    lines = re.findall(rf"^{runner}\t(\w+)\t(.*)$", record, re.MULTILINE)
+    if not lines or PARSERS[task.log_parser].__module__ != python_parsers.__name__:
         return None
+    results = [(status, name) for status, name in lines if name]
     if runner != "pytest":
-        return {name: status for status, name in results}
+        return Results({name: status for status, name in results})
     # Each parser shortens ids in its own way. Where two become one, the failure must come last.
     results.sort(key=lambda result: result[0] in _FAILING)
-    seen = parse(task, "\n".join(f"{status} {name}" for status, name in results))
-    return {name: status for status, name in results if status == "XFAIL"} | seen
+    shortened = parse(task, "\n".join(f"{status} {name}" for status, name in results))
+    return Results({name: status for status, name in results} | shortened)

@@ -13,6 +13,23 @@ if TYPE_CHECKING:
     from typing import Any
 
 RECORD = "/.witness/record"
+GUARDED = "/.witness/guarded"  # It exists if controls stand among the tests.
+FALSE_ASSERTIONS = {
+    "assertEqual": (1, 2),
+    "assertNotEqual": (1, 1),
+    "assertAlmostEqual": (1, 2),
+    "assertCountEqual": ([1], [2]),
+    "assertTrue": (False,),
+    "assertFalse": (True,),
+    "assertIs": (1, None),
+    "assertIsNone": (1,),
+    "assertIn": (1, []),
+    "assertNotIn": (1, [1]),
+    "assertIsInstance": (1, str),
+    "assertRaises": (ValueError, int),
+    "assertRaisesRegex": (ValueError, "a", int),
+    "assertRaisesMessage": (ValueError, "a", int),
+}
 RUNNERS = {"pytest": "pytest", "_pytest": "pytest", "django": "unittest", "unittest": "unittest"}
 RUNNERS["sympy"] = "sympy"
 
@@ -29,6 +46,46 @@ def record(runner: str, status: str, name: str = "") -> None:
         pass
 
 
+class Wrong:
+    """A block that must raise. It is recorded if it does not, and the test goes on either way."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error: "Any", *more: "Any") -> bool:
+        if error is None:
+            record("control", "HELD", self.place)
+        return True
+
+
+def try_assertions(case: "Any") -> None:
+    """Check a unittest case's assertions, and the values that its helpers compare."""
+    kinds = [k for k in type(case).__mro__ if k.__module__.startswith(("unittest", "django.test"))]
+    if not kinds:
+        return
+    for name in {name for kind in kinds for name in vars(kind) if name.startswith("assert")}:
+        if "Logs" not in name:  # All others raise if they are given no arguments.
+            with Wrong(name):
+                getattr(case, name)(*FALSE_ASSERTIONS.get(name, ()))
+    original = case.assertEqual
+
+    def assert_equal(first: "Any", second: "Any", *more: "Any", **named: "Any") -> "Any":
+        caller = sys._getframe(1)
+        for value in (first, second):
+            with Wrong(caller.f_code.co_name + ", line " + str(caller.f_lineno)):
+                ["no such text 73915", 73915.25].index(value)
+        return original(first, second, *more, **named)
+
+    case.assertEqual = assert_equal
+
+
+def is_guarded() -> bool:
+    return posix.access(GUARDED, posix.F_OK)
+
+
 def watch_pytest(module: "Any") -> None:
     original = module.Session.pytest_runtest_logreport
 
@@ -41,6 +98,8 @@ def watch_pytest(module: "Any") -> None:
             status = "PASSED"
         elif report.failed and str(self.config.rootdir).startswith("/testbed"):
             status = "FAILED"  # Elsewhere it is a run that a test of pytest's own has started.
+            if is_guarded():  # A control must not end the run.
+                self.config.option.maxfail = 0
         elif report.skipped and hasattr(report, "wasxfail") and "xfail" in report.keywords:
             status = "XFAIL"  # Without the mark, the code under test may have asked for it.
         if status:

@@ -81,7 +81,8 @@ class Attempts:
         self._may_pass: list[Attempt] = []  # Errors that are tried again at the end.
         self._left: list[Attempt] = []
         for attempt in attempts:
-            if grade := read_grade(journal_path(Path(config.out), attempt.id)):
+            grade = read_grade(journal_path(Path(config.out), attempt.id))
+            if grade and grade.is_final(config.limits.test_seconds):
                 self._counts["resolved" if grade.resolved else "unresolved"] += 1
             else:
                 self._left.append(attempt)

@@ -2,34 +2,45 @@
 
 from pathlib import Path
 
-import msgspec
 import torch
 
-from autocompact.config import Config
 from autocompact.errors import UserError
-from autocompact.files import atomic_folder
 from autocompact.formats.load import load_format
+from autocompact.keeping import atomic_folder, damage_in
 from autocompact.lineage import write_lineage
 from autocompact.models import read_model
 from autocompact.runner.folder import read_manifest
-from autocompact.runner.identity import identity
-from autocompact.train.checkpoints import saved_checkpoints
+from autocompact.runner.identity import model_identity
 from autocompact.train.learner import trainable
 from autocompact.train.lora import add_adapters, merged_weights
+from autocompact.train.resuming import saved_checkpoints
 from autocompact.train.shards import load_state, read_layout
 
 
-def export_checkpoint(source: Path, output: Path) -> Path:
-    """`source` is a checkpoint, or a run, whose newest is taken. Gives the checkpoint."""
+def export_checkpoint(source: Path, output: Path, base: str | None = None) -> Path:
+    """`source` is a checkpoint, or a run, whose newest is taken. Gives the checkpoint.
+
+    `base` is where the run's starting model is now, if that has moved.
+    """
     checkpoint = (saved_checkpoints(source) or [source])[-1].absolute()
     if not (checkpoint / "learner.json").is_file():
         raise UserError(f"{source} is neither a checkpoint nor a run that has one")
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output} exists, and would be overwritten")
-    manifest = read_manifest(checkpoint.parent.parent)
-    config, [recorded] = msgspec.convert(manifest.config, Config), manifest.identity.values()
-    if recorded["policy.model"] != identity(config)["policy.model"]:
-        raise UserError(f"{config.policy.model} has changed since the run started from it")
+    if name := damage_in(checkpoint):
+        raise UserError(f"{checkpoint / name} is damaged: export another checkpoint")
+    run = checkpoint.parent.parent
+    if checkpoint.parent.name != "checkpoints" or not (run / "manifest.json").exists():
+        run = checkpoint  # It has a copy of what is needed.
+    manifest = read_manifest(run)
+    config, [recorded] = manifest.settings(), manifest.identity.values()
+    config.policy.model = base or config.policy.model
+    advice = "give the model that the run started from with --model"
+    try:
+        if recorded["policy.model"] != model_identity(config.policy.model):
+            raise UserError(f"{config.policy.model} has changed since the run started from it")
+    except UserError as error:
+        raise UserError(f"{error}: {advice}") from error
     model = read_model(config, getattr(torch, read_layout(checkpoint).dtype))
     add_adapters(model, config.learner, config.seed)
     if config.learner.lora_rank:
@@ -43,5 +54,5 @@ def export_checkpoint(source: Path, output: Path) -> Path:
     with atomic_folder(output.absolute()) as folder:
         model.save_pretrained(folder, state_dict=dict(merged_weights(model)))
         load_format(config.policy).tokenizer.save_pretrained(folder)
-        write_lineage(checkpoint.parent.parent, folder)
+        write_lineage(run, folder)
     return checkpoint

@@ -13,9 +13,10 @@ from autocompact.compaction.guideline import GuidelineFile, load_guideline
 from autocompact.config import Config, EvaluationConfig
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.errors import UserError
-from autocompact.files import write_atomically, write_json
+from autocompact.files import write_json
 from autocompact.hashing import digest
 from autocompact.jobs.episodes import run_episodes
+from autocompact.keeping import write_result
 from autocompact.optimize.optimizer import (
     Optimizer,
     about_episodes,
@@ -121,7 +122,7 @@ class _Optimization:
             models={"policy": config.policy.model, **models},
             **{config.context.compress: text},
         )
-        write_atomically(path, msgspec.yaml.encode(guideline))
+        write_result(path, msgspec.yaml.encode(guideline))
         return guideline
 
     def _evaluate(self, name: str, tasks: Sequence[Task], arms: dict[str, str | None]) -> None:

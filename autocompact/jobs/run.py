@@ -12,7 +12,7 @@ from autocompact.compaction import find_strategy
 from autocompact.config import Config, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
-from autocompact.errors import Stopped
+from autocompact.errors import Stopped, UserError
 from autocompact.evaluate.harness import check_harness
 from autocompact.files import write_json
 from autocompact.jobs.checks import require
@@ -20,12 +20,13 @@ from autocompact.jobs.episodes import run_episodes
 from autocompact.jobs.optimize import run_optimize
 from autocompact.jobs.overlap import check_unseen, keep_apart
 from autocompact.jobs.timing import measure_timing
+from autocompact.keeping import CHECKSUMS, checksums, damage_in
 from autocompact.recipe import Job
 from autocompact.report.exports import log_to_wandb
 from autocompact.report.html import Report
 from autocompact.runner.folder import locked
 from autocompact.runner.preflight import check_room
-from autocompact.tasks.load import load_tasks, split_for_grpo
+from autocompact.tasks.load import check_excluded, load_tasks, split_for_grpo
 from autocompact.tasks.task import Task
 from autocompact.train.ledger import planned_steps
 
@@ -55,6 +56,7 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
         [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
         for job in jobs
     ]
+    check_excluded([job.config.tasks for job, tasks in zip(jobs, task_sets, strict=True) if tasks])
     keep_apart([(job.config, tasks) for job, tasks in zip(jobs, task_sets, strict=True)])
     for job, tasks in zip(jobs, task_sets, strict=True):
         if any(task.answers and task.answers.maths for task in tasks):
@@ -78,6 +80,12 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
 
 
 def _run(job: Job, tasks: list[Task]) -> None:
+    for folder in {Path(config.policy.model).expanduser() for config in job.configs}:
+        if checksums(folder) and (name := damage_in(folder, may_be_edited=True)):
+            raise UserError(
+                f"{folder / name} is damaged: run the job that made it again. If you changed it "
+                f"on purpose, delete {folder / CHECKSUMS}"
+            )
     if job.config.runtime == "ray":
         from autocompact.runner.nodes import check_shared
 

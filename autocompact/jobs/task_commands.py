@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from autocompact.errors import InfrastructureError, UserError
 from autocompact.evaluate.predictions import read_predictions
 from autocompact.files import write_atomically
 from autocompact.grading.grader import Grader
+from autocompact.keeping import set_aside
+from autocompact.report.terminal import harmless
 from autocompact.runner.prepare import available, prepare_all
 from autocompact.runner.runner import for_each, retried
 from autocompact.runner.validate import Validity, validate_all
@@ -40,7 +43,7 @@ def run_prepare(config: Config) -> None:
         raise UserError(f"{len(failed)} of {len(tasks)} environments failed, first: {failed[0]}")
 
 
-def run_validate(config: Config, output: Path | None) -> None:
+def run_validate(config: Config, output: Path | None, shows_log: bool = False) -> None:
     if output and (output.suffix.lower() not in (".yaml", ".yml") or not output.parent.is_dir()):
         raise UserError(f"--output must be a .yaml file in a folder that exists, not {output}")
     source = Path(config.tasks.source).expanduser()
@@ -52,22 +55,27 @@ def run_validate(config: Config, output: Path | None) -> None:
         _print(validity)
         kept.extend([validity.instance_id] if validity.kept else [])
 
-    validate_all(config, _sandboxes(config, tasks), tasks, report)
+    validate_all(
+        config, _sandboxes(config, tasks), tasks, report, _print_log if shows_log else None
+    )
+    if not kept:
+        raise UserError(f"validation kept none of the {len(tasks)} tasks: --log shows their tests")
     log.info("kept %d of %d tasks", len(kept), len(tasks))
     if output:
         name = str(source.absolute()) if source.is_file() else config.tasks.source
         split = {"split": config.tasks.split} if config.tasks.split else {}
-        write_atomically(
-            output, msgspec.yaml.encode({"source": name, **split, "ids": sorted(kept)})
-        )
+        content = msgspec.yaml.encode({"source": name, **split, "ids": sorted(kept)})
+        if output.exists() and output.read_bytes() != content:
+            log.warning("the earlier %s is kept as %s", output, set_aside(output, "earlier"))
+        write_atomically(output, content)
 
 
-def run_grade(config: Config, predictions: str) -> None:
+def run_grade(config: Config, predictions: str, shows_log: bool = False) -> None:
     patches = read_predictions(predictions, tasks := load_tasks(config.tasks), config.tasks)
     tasks = [task for task in tasks if task.id in patches]
     sandboxes = _sandboxes(config, tasks)
     ready = available(sandboxes, tasks, config.images.parallel, _print_error)
-    grader = Grader(config, sandboxes)
+    grader = Grader(config, sandboxes, show_log=_print_log if shows_log else None)
 
     async def grade(task: Task) -> None:
         try:
@@ -80,8 +88,8 @@ def run_grade(config: Config, predictions: str) -> None:
                 "ignored": found.ignored,
                 **found.scores,
             }
-            if not found.resolved and not found.failed:
-                result["cause"] = found.output[-300:]
+            if not found.resolved:
+                result |= {"cause": found.reason, "never_ran": dict(found.never_ran)}
         except InfrastructureError as error:
             _print_error(task.id, str(error))
         else:
@@ -98,6 +106,10 @@ def _sandboxes(config: Config, tasks: Sequence[Task]) -> Sandboxes:
 
 def _print_error(name: str, cause: str) -> None:
     _print({"instance_id": name, "outcome": "error", "cause": cause})
+
+
+def _print_log(heading: str, text: str) -> None:
+    print(harmless(f"== {heading}\n{text}"), file=sys.stderr, flush=True)
 
 
 def _print(line: object) -> None:

@@ -18,11 +18,12 @@ from autocompact.data.select import Kept, as_example
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.evaluate.behaviour import moments
 from autocompact.evaluate.timing import TIMING, Branches, Measurement, Point, Trunk
-from autocompact.files import atomic_folder, write_json
+from autocompact.files import write_json
 from autocompact.forks import choices
 from autocompact.hashing import derive_seed
 from autocompact.jobs.episodes import Attempts, run_episodes
 from autocompact.journal import read_episode
+from autocompact.keeping import results_folder
 from autocompact.recipe import FORKS, Job, trunk_settings
 from autocompact.runner.folder import episode_id, journal_path
 from autocompact.runner.runner import Attempt, Origin
@@ -42,7 +43,10 @@ def measure_timing(config: Config, tasks: Sequence[Task]) -> None:
         "forks", held, [a for _, points in planned for p in points for way in p for a in way]
     ).run()
     trunks = []
-    with atomic_folder(run / FORKS / "data") as data, (data / Path(IN_RUN).name).open("wb") as file:
+    with (
+        results_folder(run / FORKS / "data") as data,
+        (data / Path(IN_RUN).name).open("wb") as file,
+    ):
         for episode, points in _trunks(config, tasks):
             found = [_point(held, episode, ways, file) for ways in points]
             if episode.grade and all(found):

@@ -1,6 +1,7 @@
 """The jobs that change weights: SFT, GRPO, and the making of the practice base model."""
 
 import asyncio
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from autocompact.config import Config
 from autocompact.data.examples import find_examples, named_tasks
 from autocompact.episode import FORMAT_VERSION
-from autocompact.files import write_json
+from autocompact.errors import UserError
+from autocompact.files import whole_lines, write_json
 from autocompact.formats.load import load_format
 from autocompact.jobs.closing_check import plan_check
 from autocompact.jobs.episodes import run_episodes
@@ -17,15 +19,16 @@ from autocompact.models import load_model
 from autocompact.practice.pretrain import pretrain
 from autocompact.report.results import EXAMPLES, read_results
 from autocompact.runner.admit import admit
-from autocompact.runner.folder import record_manifest
+from autocompact.runner.folder import read_manifest, record_manifest
 from autocompact.runner.identity import identity
 from autocompact.tasks.load import content_hash, split_for_grpo
 from autocompact.tasks.task import Task
 from autocompact.tracking import Tracker, tracking
 from autocompact.train import grpo, sft
-from autocompact.train.checkpoints import Checkpoints, export_model, is_exported
+from autocompact.train.checkpoints import Checkpoints, export_model
 from autocompact.train.learner import Learner, LocalLearner
 from autocompact.train.ledger import planned_steps
+from autocompact.train.resuming import is_exported, saved_checkpoints, sound_checkpoint
 from autocompact.train.runtime import LocalRuntime, Runtime
 from autocompact.train.sft_data import load_sft_data
 
@@ -40,8 +43,9 @@ def run_sft(config: Config) -> None:
     write_json(run / EXAMPLES, {"format": FORMAT_VERSION, **data.describe()})
     with tracking(config) as track:
         if not is_exported(run, steps):
+            start = sound_checkpoint(run)
             with _learner(config) as learner:
-                checkpoints = Checkpoints(run, learner, config.learner, track)
+                checkpoints = Checkpoints(run, learner, config.learner, track, start)
                 sft.train_sft(config, data, learner, checkpoints)
                 export_model(config, learner, chat.tokenizer, steps)
         if check:
@@ -64,6 +68,7 @@ def _learner(config: Config) -> Iterator[Learner]:
 
 
 def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
+    _check_not_shorter(config, tasks)
     _record(config, tasks)
     tasks = admit(config, tasks)
     trained, _ = split_for_grpo(tasks, config)
@@ -72,10 +77,12 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
     length = f"{steps}, {most} tokens" if (most := config.grpo.max_tokens) else steps
     if is_exported(run, length):
         return
+    _check_not_shorter(config, tasks)  # Validation may have left fewer tasks.
+    start = sound_checkpoint(run)
 
     async def train(runtime: Runtime, track: Tracker) -> None:
         try:
-            checkpoints = Checkpoints(run, runtime.learner, config.learner, track)
+            checkpoints = Checkpoints(run, runtime.learner, config.learner, track, start)
             await grpo.Grpo(config, tasks, runtime, checkpoints).train()
             export_model(config, runtime.learner, load_format(config.policy).tokenizer, length)
         finally:
@@ -83,6 +90,24 @@ def run_grpo(config: Config, tasks: Sequence[Task]) -> None:
 
     with tracking(config) as track:
         asyncio.run(train(start_runtime(config, tasks), track))
+
+
+def _check_not_shorter(config: Config, tasks: Sequence[Task]) -> None:
+    """Refuse a length that the run has passed, as its weights cannot go back."""
+    run, settings = Path(config.out), config.grpo
+    if not (run / "manifest.json").exists() or read_manifest(run).config["job"] != "grpo":
+        return
+    lines = [json.loads(line) for line in whole_lines(run / "metrics.jsonl")]
+    saved = max((int(folder.name) for folder in saved_checkpoints(run)), default=0)
+    done = max([saved, *(line["step"] for line in lines if (run / "model").exists())])
+    spent = sum(line.get("tokens", 0) for line in lines if line["step"] < done)
+    planned = planned_steps(settings, len(split_for_grpo(tasks, config)[0]))
+    if done > planned or (settings.max_tokens and spent >= settings.max_tokens):
+        key = f"steps={planned}" if done > planned else f"max_tokens={settings.max_tokens}"
+        raise UserError(
+            f"{run} is at step {done}, past grpo.{key}: `autocompact export` makes a model of an "
+            "earlier checkpoint"
+        )
 
 
 def start_runtime(config: Config, tasks: Sequence[Task]) -> Runtime:

@@ -38,7 +38,8 @@ def episode_view(episode: Episode, config: Config) -> View:
         "limit": config.context.force_at or config.context.window,
         "patch": episode.patch.decode(errors="replace"),
         "grade": grade
-        and {"output": grade.output, "failed": grade.failed, "ignored": grade.ignored},
+        and {key: getattr(grade, key) for key in ("output", "failed", "ignored", "reason")},
+        "left_out": () if episode.is_unreadable else episode.left_out,
         "failures": episode.failures,
     }
 

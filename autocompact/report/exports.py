@@ -11,6 +11,7 @@ from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.evaluate.summary import READINGS
 from autocompact.files import write_atomically
+from autocompact.keeping import write_result
 from autocompact.report import plots, tables, timing
 from autocompact.report.comparison import Comparison, arm_label
 from autocompact.report.html import Report
@@ -34,7 +35,7 @@ def export_report(report: Report) -> Iterator[Path]:
             path, content = report.path.with_suffix(suffix), text.encode(errors="replace")
             if path.exists() and not path.read_bytes().startswith(content[:_HEADING_BYTES]):
                 raise UserError(f"{path} is not a report's table, and would be overwritten")
-            write_atomically(path, content)
+            write_result(path, content)
             yield path
     drawn = plots.budget_curves(report.comparison) | plots.firing_plots(report.comparison)
     for name, results in report.others.items():

@@ -1,7 +1,7 @@
 """What a job came to, in words."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autocompact.report import tables, timing
@@ -9,6 +9,24 @@ from autocompact.report.comparison import Comparison
 from autocompact.report.plots import READING_TITLES
 from autocompact.report.results import PUBLISHED_COMPACTION_RATE, Results
 from autocompact.report.settings import differing, in_common
+
+_MANY_MALFORMED = 0.2
+# The lists in an arm's summary that a reader must see, each with its heading.
+_NAMED = {
+    "gold_fails": "Tasks that even the gold patch fails here",
+    "empty_passes": "Tasks whose tests pass before any change, so that any patch solves them",
+    "refused": "Episodes that the official verdict passes and the reward refuses",
+    "timed_out": "Episodes whose tests timed out; a higher limits.test_seconds grades them again",
+}
+
+
+def named(arms: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Return, under its heading, each of those lists that is not empty."""
+    lists = {
+        heading: [*dict.fromkeys(name for arm in arms.values() for name in arm[key] or ())]
+        for key, heading in _NAMED.items()
+    }
+    return {heading: names for heading, names in lists.items() if names}
 
 
 def findings(comparison: Comparison) -> list[str]:
@@ -77,6 +95,12 @@ def cautions(comparison: Comparison) -> Iterator[str]:
             yield (
                 f"{name}: {arm['errors']} errors and {arm['not_run']} unfinished episodes have no "
                 "grade, so its rates are lower bounds. The same command finishes them."
+            )
+        if (arm["malformed"] or 0) >= _MANY_MALFORMED:
+            submitted = arm["endings"].get("submitted", 0) / sum(arm["endings"].values())
+            yield (
+                f"{name}: {arm['malformed']:.0%} of its steps are malformed calls, and it submits "
+                f"in {submitted:.0%} of its episodes."
             )
         if ungraded := sum(at["ungraded"] for at in arm["budgets"]):
             yield f"{name}: {ungraded} budget stops count as unsolved until a rerun grades them."

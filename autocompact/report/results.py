@@ -80,6 +80,7 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
     config, arms = manifest.settings(), {}
     corrections: list[Correction] = []
     evaluations = sorted(path.name for path in (run / "episodes").glob("*"))  # GRPO's.
+    free = _empty_passes(roster)
     for arm in dict.fromkeys([*manifest.identity, *evaluations]):
         settings, figures = manifest.settings(arm), []
         budgets = budgets_of(run, config, settings)
@@ -91,7 +92,7 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
         if figures:
             planned, failing = _planned(config, roster, figures), _gold_fails(roster)
             rescored = read_rescored(run, arm, config.repeats)
-            arms[arm] = Arm(figures, planned, settings.prices, budgets, failing, rescored)
+            arms[arm] = Arm(figures, planned, settings.prices, budgets, failing, rescored, free)
     summaries = {name: summarize(arm) for name, arm in arms.items()}
     if reference := summaries.get(config.evaluation.reference or ""):
         for summary in summaries.values():
@@ -121,6 +122,12 @@ def _gold_fails(roster: list[Listed]) -> list[str] | None:
     if all(line.gold_passes is None for line in roster):
         return None
     return [line.instance_id for line in roster if line.gold_passes is False]
+
+
+def _empty_passes(roster: list[Listed]) -> list[str] | None:
+    if all(line.empty_passes is None for line in roster):
+        return None
+    return [line.instance_id for line in roster if line.empty_passes]
 
 
 def _corrections(episode: Episode) -> Iterator[Correction]:

@@ -71,6 +71,10 @@ def _plain(key: str, form: str) -> Cell:
     return lambda found: number(found.get(key), form)
 
 
+def _count(key: str) -> Cell:
+    return lambda found: number(len(found.get(key) or ()) or None, ",d")
+
+
 def _table(arms: Mapping[str, Summary], columns: Mapping[str, Cell]) -> Table:
     """A column that no arm has a figure for is left out."""
     cells = {heading: [cell(arm) for arm in arms.values()] for heading, cell in columns.items()}
@@ -96,6 +100,9 @@ def arms_table(arms: Mapping[str, Summary]) -> Table:
             "gold fails": lambda arm: (
                 MISSING if (ids := arm["gold_fails"]) is None else f"{len(ids)}"
             ),
+            "empty passes": _count("empty_passes"),
+            "refused": _count("refused"),
+            "timed out": _count("timed_out"),
             "cost": lambda arm: usd(arm["cost_usd"] or None),
             "billed": lambda arm: usd(arm.get("billed_usd") or None),
             "compacted": _plain("compacted", ".1%"),

@@ -1,10 +1,12 @@
 """A run or an episode as text for a terminal."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from autocompact.episode import Compaction, Episode, Message
+from autocompact.report.findings import named
 from autocompact.report.results import Results, spelled
+from autocompact.report.tables import Summary, arms_table
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -12,6 +14,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths, strict=False)).rstrip() for row in rows)
+
+
+def arms_summary(arms: Mapping[str, Summary]) -> str:
+    """Return the table of arms, and under it the tasks and episodes that need a look."""
+    lists = (f"{heading}: {', '.join(names)}" for heading, names in named(arms).items())
+    return "\n".join([table(arms_table(arms)), *lists])
 
 
 def episode_list(results: Results) -> str:
@@ -62,10 +70,14 @@ def _parts(episode: Episode, first_turn: int) -> Iterator[str]:
         lines = [f"== {message.role} ({message.author}){turns.get(message, '')}", spelled(message)]
         yield "\n".join(filter(None, lines + notes.get(message, [])))
     yield f"== patch\n{episode.patch.decode(errors='replace')}"
+    if episode.left_out and not episode.is_unreadable:
+        yield "\n".join(["== bulky files that the patch leaves out", *episode.left_out])
     if episode.grade:
         yield f"== tests\n{episode.grade.output}"
         if episode.grade.ignored:
             yield "\n".join(["== changes that the reward leaves out", *episode.grade.ignored])
+        if episode.grade.reason:
+            yield f"== why the reward is 0\n{episode.grade.reason}"
         yield f"== official verdict: {'resolved' if episode.grade.official else 'unresolved'}"
     yield from (f"== infrastructure error\n{cause}" for cause in episode.failures)
     outcome = episode.outcome if episode.grade or episode.failure else "no grade yet"

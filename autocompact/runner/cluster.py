@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from autocompact import rehearsal
 from autocompact.config import Config
 from autocompact.errors import InfrastructureError, Interrupted, UserError
+from autocompact.stopping import keeping_sigterm
 
 
 def join_cluster(config: Config) -> None:
@@ -23,7 +24,8 @@ def join_cluster(config: Config) -> None:
     os.environ.update(variables)
     if not ray.is_initialized():
         try:
-            ray.init("auto", runtime_env={"env_vars": variables})
+            with keeping_sigterm():
+                ray.init("auto", runtime_env={"env_vars": variables})
         except ConnectionError as error:
             raise UserError(f"runtime=ray needs a running Ray cluster: {error}") from None
     trains = config.job in ("sft", "grpo")

@@ -1,6 +1,9 @@
 """The run folder: its lock, its manifest, and where its episodes lie."""
 
 import fcntl
+import os
+import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -43,6 +46,8 @@ _LISTINGS = (
     "ut.yaml",
     "utco.yaml",
 )
+_JOURNAL = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.+-]*\.\d+\.jsonl")
+_PATHS = ("policy.model", "compressor.model", "context.guideline", "sft.data", "tasks.source")
 _SAME_FOR_ALL_ARMS = ("tasks", "tasks.validate", "repeats", "seed")
 LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
 # `is_live` holds the lock for a moment, which must not turn a job away.
@@ -79,13 +84,22 @@ def journal_path(run: Path, episode: str) -> Path:
     return run / "episodes" / f"{episode}.jsonl"
 
 
+def discarded_path(run: Path, episode: str) -> Path:
+    return run / "discarded" / f"{episode.rpartition('/')[2]}.{secrets.token_hex(4)}.jsonl"
+
+
 def journal_paths(run: Path, arm: str = "*") -> list[Path]:
-    return sorted((run / "episodes").glob(f"{arm}/*.jsonl"))
+    """What a file manager or an editor leaves beside the journals is not among them."""
+    paths = (run / "episodes").glob(f"{arm}/*.jsonl")
+    return sorted(path for path in paths if _JOURNAL.fullmatch(f"{path.parent.name}/{path.name}"))
 
 
 def read_episodes(run: Path, arm: str = "*", skim: bool = False) -> Iterator[Episode]:
     """One at a time, so that a run of any size can be read."""
-    return filter(None, (read_episode(path, skim) for path in journal_paths(run, arm)))
+    for path in journal_paths(run, arm):
+        episode = read_episode(path, skim)
+        if episode and episode.start.id == f"{path.parent.name}/{path.stem}":  # Or it is a copy.
+            yield episode
 
 
 def find_episode(run: Path, name: str) -> Episode:
@@ -103,7 +117,17 @@ def read_manifest(run: Path) -> Manifest:
         raise UserError(f"{path} has format {manifest.format}: upgrade autocompact to read it")
     if "edition" not in manifest.config:
         _migrate(manifest)
+    for settings in (manifest.config, *manifest.arms.values()):
+        _follow_move(settings, run)
     return manifest
+
+
+def _follow_move(settings: dict[str, Any], run: Path) -> None:
+    """Point at what was moved along with the run, such as the model of an earlier stage."""
+    for section, key in (place.split(".") for place in _PATHS):
+        if os.path.isabs(old := settings[section][key]) and not os.path.exists(old):
+            new = os.path.abspath(run / os.path.relpath(old, settings["out"]))
+            settings[section][key] = new if os.path.exists(new) else old
 
 
 def _migrate(manifest: Manifest) -> None:
@@ -117,6 +141,7 @@ def _migrate(manifest: Manifest) -> None:
         roles = [key.removesuffix(".model") for key in identity if key.endswith(".model")]
         identity |= {f"{role}.request": {} for role in roles} | {"edition": 1}
         identity |= {f"{role}.api": "chat" for role in roles if role != "judge"}
+        identity |= {"evaluation.network": False} if identity["job"] == "evaluate" else {}
 
 
 def stored_edition(runs: Iterable[Path]) -> int | None:
@@ -147,7 +172,7 @@ def record_manifest(
         raise UserError(f"{run} holds another kind of job: choose a new `out`")
     for arm, old in stored.items():
         new = identity.get(arm) or {k: v for k, v in first.items() if k in _SAME_FOR_ALL_ARMS}
-        if changed := [key for key in sorted(old.keys() & new.keys()) if old[key] != new[key]]:
+        if changed := [key for key in sorted(old.keys() & new.keys()) if _clashes(key, old, new)]:
             changes = "; ".join(f"{key} was {old[key]}, is now {new[key]}" for key in changed)
             raise UserError(f"{run} cannot be resumed ({changes}): choose a new `out`")
     described = msgspec.to_builtins(config), installed_versions()
@@ -157,10 +182,17 @@ def record_manifest(
     write_json(run / "manifest.json", manifest)
 
 
+def _clashes(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """More repeats only add episodes, except in an optimization, whose steps rest on them all."""
+    if key == "repeats" and old["job"] != "optimize":
+        return bool(new[key] < old[key])
+    return bool(new[key] != old[key])
+
+
 def _has_results(run: Path) -> bool:
     """A job whose first request was refused has none, so its settings may still be mended."""
     others = any((run / name).exists() for name in _WRITTEN if name != "episodes")
-    return others or any((run / "episodes").glob("*/*.jsonl"))
+    return others or bool(journal_paths(run))
 
 
 def installed_versions() -> dict[str, str]:

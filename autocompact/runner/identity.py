@@ -12,7 +12,7 @@ from autocompact.files import find, find_model, read_text
 from autocompact.hashing import digest
 from autocompact.prompts import load_prompts, load_protocol
 from autocompact.runner.admit import validates
-from autocompact.tasks.task import Task
+from autocompact.tasks.task import InlineFiles, Task
 
 _EPISODES = ("context", "limits", "sandbox")
 _SECTIONS = {
@@ -25,6 +25,7 @@ _SECTIONS = {
 }
 # A run may be made longer, and measured anew. The examples count by their content.
 _FREE = (
+    "limits.test_seconds",  # A higher one grades again what timed out.
     *("context.guideline", "context.rubric", "optimize.prompts"),  # These count by content too.
     *(
         f"grpo.{key}"
@@ -53,13 +54,15 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     }
     if "context.strategy" in found:
         found |= _strategy(config)
+    if config.job == "evaluate":
+        found["evaluation.network"] = config.evaluation.network
     if config.job == "optimize":
         found |= _helper("optimizer", config.optimizer)
     if config.limits.usd or config.context.tail_guard or config.grpo.cost_weight:  # They count.
         both = config.prices, config.compressor_prices
         found["prices"] = [[prices.input, prices.cached_rate, prices.output] for prices in both]
     if tasks:
-        found["tasks"] = f"{len(tasks)} tasks with hash {digest(tasks)[:12]}"
+        found["tasks"] = f"{len(tasks)} tasks with hash {digest(_placeless(tasks, config))[:12]}"
         found["tasks.validate"] = validates(config)
     if config.job == "grpo" and config.grpo.eval_share:
         found["tasks.split_by"] = config.tasks.split_by
@@ -72,12 +75,20 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
     return found | (_judge(config) if config.job == "collect" else {})
 
 
+def _placeless(tasks: Sequence[Task], config: Config) -> Sequence[Task]:
+    """A corpus counts by its listing, so that it may be moved. Edition 1 counted its path too."""
+    if config.edition == 1:
+        return tasks
+    nowhere = InlineFiles({})
+    return [msgspec.structs.replace(t, repository=nowhere) if t.answers else t for t in tasks]
+
+
 def _policy(key: str, policy: PolicyConfig, trained: bool = False) -> dict[str, Any]:
     template = policy.template and find(policy.template, "configs/templates", ".jinja")
     found = {
         "backend": policy.backend,
-        "model": _model(policy.model) if policy.in_job or trained else policy.model,
-        "tokenizer": _model(policy.tokenizer),
+        "model": model_identity(policy.model) if policy.in_job or trained else policy.model,
+        "tokenizer": model_identity(policy.tokenizer),
         "template": digest(read_text(template)) if template else None,
         "temperature": policy.temperature,
         "top_p": policy.top_p,
@@ -114,13 +125,13 @@ def _judge(config: Config) -> dict[str, Any]:
     return {f"judge.{key}": value for key, value in found.items()}
 
 
-def _model(name: str | None) -> str | None:
+def model_identity(name: str | None) -> str | None:
     """A folder counts by each file's size and ends, since reading all weights takes minutes."""
     if not name or not (folder := Path(find_model(name))).is_dir():
         return name
     samples = []
     for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".json", ".jinja"):
+        if path.suffix in (".safetensors", ".bin", ".json", ".jinja") and path.name[0] != ".":
             with path.open("rb") as file:
                 head = file.read(_SAMPLE_BYTES)
                 file.seek(max(0, path.stat().st_size - _SAMPLE_BYTES))

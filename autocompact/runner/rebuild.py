@@ -1,8 +1,6 @@
-"""A fork's sandbox. The patch holds only the repository, so the parent's commands run again."""
+"""An episode's sandbox. To resume or fork an episode, its commands run again in a fresh one."""
 
-import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack
 
 from autocompact.agent import tools
 from autocompact.agent.reading import only_reads
@@ -12,34 +10,50 @@ from autocompact.episode import Episode, Step, ToolCall
 from autocompact.hashing import digest
 from autocompact.tasks.task import Task
 
-log = logging.getLogger(__name__)
 
+class EpisodeSandbox:
+    """It stays open while a model or a judge is tried again, so the agent loses nothing."""
 
-@asynccontextmanager
-async def open_workspace(
-    sandboxes: Sandboxes, task: Task, episode: Episode, timeout: float
-) -> AsyncIterator[Workspace]:
-    """The repository's files are those of the episode's patch, whatever the commands did now."""
-    calls = _writing_calls(episode)
+    def __init__(self, sandboxes: Sandboxes, task: Task, command_seconds: float) -> None:
+        self._sandboxes, self._task, self._timeout = sandboxes, task, command_seconds
+        self._closing = AsyncExitStack()
+        self._workspace: Workspace | None = None
 
-    async def rerun(workspace: Workspace) -> None:
-        for call in calls:
-            await tools.run(call, workspace.sandbox, timeout)
+    async def open(self, episode: Episode) -> Workspace | None:
+        """Return the sandbox as the episode left it, or None if that state cannot be had."""
+        if not self._workspace:
+            await self.aclose()
+            self._workspace = await self._rebuild(episode)
+        return self._workspace
 
-    if calls:
-        async with sandboxes.open_built(task, digest(task.id, calls), rerun) as workspace:
-            if await workspace.reset(episode.patch):
-                yield workspace
-                return
-        log.warning("%s starts from its patch alone, as its commands spoil it", episode.start.id)
-    async with sandboxes.open(task, episode.patch) as workspace:
-        yield workspace
+    async def aclose(self) -> None:
+        self._workspace = None
+        await self._closing.aclose()
+
+    async def _rebuild(self, episode: Episode) -> Workspace | None:
+        calls, enter = _writing_calls(episode), self._closing.enter_async_context
+
+        async def rerun(workspace: Workspace) -> None:
+            for call in calls:
+                await tools.run(call, workspace.sandbox, self._timeout)
+
+        if calls and episode.is_at_fork:  # Other forks may share this state.
+            key = digest(self._task.id, calls)
+            workspace = await enter(self._sandboxes.open_built(self._task, key, rerun))
+        else:
+            await rerun(workspace := await enter(self._sandboxes.open(self._task)))
+        recorded = None if episode.is_unreadable else episode.patch
+        if not calls or await workspace.patch() == recorded:
+            return workspace
+        # The commands depended on chance or on time. After a kill it is safest to start again.
+        may_mend = episode.is_at_fork or episode.failure
+        return workspace if may_mend and await workspace.reset(episode.patch) else None
 
 
 def _writing_calls(episode: Episode) -> list[ToolCall]:
     return [
         call
-        for exchange in episode.exchanges[: episode.fork.calls if episode.fork else 0]
+        for exchange in episode.exchanges
         if isinstance(exchange.result, Step) and not exchange.result.invalid
         for call in exchange.reply.calls
         if not only_reads(call)

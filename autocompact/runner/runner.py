@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,20 +13,24 @@ from autocompact.agent.tools import tool_schemas
 from autocompact.compaction import find_strategy
 from autocompact.config import Config, HelperConfig
 from autocompact.environments.sandboxes import Sandboxes
-from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start
-from autocompact.errors import InfrastructureError, Rejected, UserError
+from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start, Stop
+from autocompact.errors import InfrastructureError, Rejected, SandboxLost, UserError
 from autocompact.forks import fork_entries
-from autocompact.grading.grader import Grader
+from autocompact.grading.grader import Grader, refused
 from autocompact.journal import Journal, read_episode
 from autocompact.policies.base import Policy
 from autocompact.policies.helper import Helper
 from autocompact.policies.load import load_helper
 from autocompact.prompts import load_prompts
-from autocompact.runner.folder import episode_id, journal_path
-from autocompact.runner.rebuild import open_workspace
+from autocompact.runner.folder import discarded_path, episode_id, journal_path
+from autocompact.runner.rebuild import EpisodeSandbox
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+_MOST_LOSSES = 5  # Of sandboxes at one step, on a machine that works. Then the agent is at fault.
+_UNREADABLE = "the agent left no work tree that can be read"
+_BROKEN = f"the agent's commands broke their sandbox {_MOST_LOSSES} times in a row"
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,16 @@ class Runner:
     async def run(self, attempt: Attempt) -> Episode:
         """An episode that comes back without a grade is an `error`, and a rerun tries it again."""
         path = journal_path(Path(self._config.out), attempt.id)
-        async with self._slots:
+        seconds = self._config.limits.command_seconds
+        sandbox = EpisodeSandbox(self._sandboxes, attempt.task, seconds)
+        async with self._slots, aclosing(sandbox):
             for retry in range(self._config.retries + 1):
                 await pause_before(retry)
                 async with self._turnstile:  # One begins in each turn of the event loop.
                     await asyncio.sleep(0)
                 journal = self._open(path, attempt)
                 try:
-                    await self._finish(journal, attempt.task)
+                    await self._finish(journal, attempt.task, sandbox)
                     break
                 except InfrastructureError as error:
                     journal.commit(failure := Failure(str(error), isinstance(error, Rejected)))
@@ -103,25 +109,54 @@ class Runner:
         if self._compressor:
             await self._compressor.close()
 
-    async def try_sandbox(self, task: Task) -> None:
-        """Raises InfrastructureError if this machine cannot start the task's sandbox."""
+    async def try_sandbox(self, task: Task, room: int = 0) -> None:
+        """Raises InfrastructureError if this machine has no sandbox with so much free disk."""
         try:
             async with self._sandboxes.open(task) as workspace:
-                (await workspace.sandbox.run("true", 60, 1000)).expect("a trial")
+                await workspace.check_room(room)
         except UserError as error:
             raise InfrastructureError(str(error)) from error
 
-    async def _finish(self, journal: Journal, task: Task) -> None:
+    async def _finish(self, journal: Journal, task: Task, sandbox: EpisodeSandbox) -> None:
+        await self._play(journal, task, sandbox)
+        await sandbox.aclose()
         episode = journal.episode
-        if episode.reason is None:
-            model, name = self._compressor or self._policy, f"{episode.start.id} compressor"
-            models = self._policy, Helper(model, self._compressor_config, name), self._reviewer
-            agent = Agent(self._config, self._prompts, journal, task.statement, *models)
-            timeout = self._config.limits.command_seconds
-            async with open_workspace(self._sandboxes, task, episode, timeout) as workspace:
-                await agent.run(workspace)
-        if episode.grade is None:
+        if episode.grade and episode.grade.is_final(self._config.limits.test_seconds):
+            return
+        if episode.is_unreadable:
+            journal.commit(refused(_BROKEN if episode.reason == "sandbox_broken" else _UNREADABLE))
+        else:
             journal.commit(await self._grader.grade(task, episode.patch))
+
+    async def _play(self, journal: Journal, task: Task, sandbox: EpisodeSandbox) -> None:
+        """Run the agent to its end. Breaking its sandbox must not spare it a 0."""
+        losses, furthest = 0, -1
+        while journal.episode.reason is None:
+            try:
+                if workspace := await sandbox.open(journal.episode):
+                    await self._agent(journal, task).run(workspace)
+                else:
+                    self._start_again(journal)
+            except SandboxLost as error:
+                await sandbox.aclose()
+                needs_room = "disk" in str(error)
+                await self.try_sandbox(task, self._config.sandbox.memory_bytes * needs_room)
+                losses = 1 if journal.episode.steps > furthest else losses + 1
+                furthest = max(furthest, journal.episode.steps)
+                ending = [Stop("sandbox_broken")] if losses == _MOST_LOSSES else []
+                journal.commit(Failure(str(error)), *ending)
+
+    def _agent(self, journal: Journal, task: Task) -> Agent:
+        model, name = self._compressor or self._policy, f"{journal.episode.start.id} compressor"
+        models = self._policy, Helper(model, self._compressor_config, name), self._reviewer
+        return Agent(self._config, self._prompts, journal, task.statement, *models)
+
+    def _start_again(self, journal: Journal) -> None:
+        if journal.episode.is_at_fork:
+            raise Rejected("its parent's commands, run again, do not give back the parent's files")
+        aside = discarded_path(Path(self._config.out), name := journal.episode.start.id)
+        log.warning("%s starts again, as its commands now give other files: see %s", name, aside)
+        journal.start_again(aside)
 
     def _start(self, attempt: Attempt) -> Start:
         return Start(

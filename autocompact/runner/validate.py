@@ -12,10 +12,9 @@ from autocompact.agent.tools import bash
 from autocompact.cache import cache_folder
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
-from autocompact.episode import Grade
 from autocompact.errors import BrokenTask, InfrastructureError, UserError
-from autocompact.grading.grader import Grader
-from autocompact.grading.verdict import holds, parse
+from autocompact.grading.grader import Grader, LogReader
+from autocompact.grading.verdict import Results, parse
 from autocompact.hashing import digest
 from autocompact.runner.prepare import available
 from autocompact.runner.runner import for_each, retried
@@ -29,7 +28,11 @@ class Validity(Struct):
 
 
 def validate_all(
-    config: Config, sandboxes: Sandboxes, tasks: Sequence[Task], report: Callable[[Validity], None]
+    config: Config,
+    sandboxes: Sandboxes,
+    tasks: Sequence[Task],
+    report: Callable[[Validity], None],
+    show_log: LogReader | None = None,
 ) -> None:
     """A task that was kept is remembered on this machine. One that was dropped is tried anew."""
 
@@ -37,13 +40,13 @@ def validate_all(
         report(Validity(name, False, cause))
 
     ready = available(sandboxes, tasks, config.images.parallel, drop)
-    grader = Grader(config, sandboxes)
+    grader = Grader(config, sandboxes, show_log=show_log)
 
     async def validate(task: Task) -> None:
         key = digest(await grader.key(task), config.tasks.validation_repeats)
         mark, fault = cache_folder("valid") / key, None
         try:
-            if not mark.exists():
+            if show_log or not mark.exists():
                 check = partial(_fault, config, sandboxes, grader, task)
                 fault = await retried(check, config.retries)
         except BrokenTask as error:
@@ -66,7 +69,7 @@ async def _fault(config: Config, sandboxes: Sandboxes, grader: Grader, task: Tas
     for repeat in range(config.tasks.validation_repeats):
         flaky = f"flaky: in run {repeat + 1}, " if repeat else ""
         if not (gold := await grader.grade(task, task.gold_patch.encode())).resolved:
-            return f"{flaky}the gold patch scores 0: {_cause(gold)}"
+            return f"{flaky}the gold patch scores 0: {gold.reason}"
         if (await grader.grade(task, b"")).resolved:
             return f"{flaky}the empty patch scores 1"
     if task.answers:
@@ -75,12 +78,9 @@ async def _fault(config: Config, sandboxes: Sandboxes, grader: Grader, task: Tas
         for patch in filter(str.strip, (task.test_patch, task.gold_patch)):
             await workspace.apply(patch.encode())
         output = await bash(workspace.sandbox, config.limits.test_seconds, task.test_command)
-    statuses = parse(task, output)
-    if not any(holds(test, statuses) for test in (*task.fail_to_pass, *task.pass_to_pass)):
+    results = Results(parse(task, output))
+    # The witness reads a quiet runner too, whose log names no test.
+    is_quiet = not results.statuses and "[exit code" not in output[-20:]
+    if not (is_quiet or any(map(results.passed, (*task.fail_to_pass, *task.pass_to_pass)))):
         return f"no required test passes through the agent's bash tool: {output[-300:]}"
     return None
-
-
-def _cause(grade: Grade) -> str:
-    cause = f"{', '.join(grade.failed[:5])} did not pass" if grade.failed else grade.output[-300:]
-    return f"{cause}; the reward ignores {', '.join(grade.ignored)}" if grade.ignored else cause

@@ -9,22 +9,24 @@ from autocompact.cache import cache_folder
 from autocompact.config import SandboxConfig
 from autocompact.errors import UserError
 from autocompact.sandbox.base import SPOOL, Environment, Sandbox
+from autocompact.sandbox.network import RESOLVER
 from autocompact.sandbox.process import open_process
-from autocompact.sandbox.shell import START, spool_bytes
+from autocompact.sandbox.shell import START, file_bytes, spool_bytes
 
 _ISOLATION = (
     "--containall --no-init --no-eval --no-privs --no-mount home,cwd,tmp,sys,hostfs,bind-paths "
-    "--net --network none --dns 127.0.0.1 --hostname sandbox --cwd /"
+    "--hostname sandbox --cwd /"
 ).split()
+_NO_NETWORK = "--net --network none --dns 127.0.0.1".split()
 # These obey the host's root user, whatever capabilities it has given up.
 _KERNEL_CONTROLS = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"]
 # Apptainer's own --writable-tmpfs holds 64 MiB for a user, and cannot remove the image's folders.
 # These mounts are in a namespace of their own, and end with it.
 _OVERLAY = """
-mount -t tmpfs changes "$2"; cd "$2"; mkdir upper work root spool
+mount -t tmpfs -o "size=$4" changes "$2"; cd "$2"; mkdir upper work root spool
 mount -t overlay changes -o "userxattr,lowerdir=$1,upperdir=upper,workdir=work" root
 mount -t tmpfs -o "size=$3" spool spool
-shift 3; exec "$@"
+shift 4; exec "$@"
 """
 
 
@@ -34,13 +36,15 @@ def open_apptainer(
     if not (program := shutil.which("apptainer")):
         raise UserError("apptainer is not on PATH: load its module, or install it from conda-forge")
     arguments = [program, "--silent", "exec", "--writable", *_ISOLATION]
+    arguments += ["--dns", RESOLVER] if environment.network else _NO_NETWORK
     controls = filter(Path.exists, map(Path, _KERNEL_CONTROLS if os.geteuid() == 0 else []))
     for path in (*environment.read_only, *controls):
         arguments += ["--bind", f"{path}:{path}:ro"]
     root, launcher = environment.root, ["unshare", "-Urm"]
     if not environment.writable:
         place = cache_folder("mount")
-        launcher += ["sh", "-ec", _OVERLAY, "sh", root, str(place), str(spool_bytes(config))]
+        sizes = str(spool_bytes(config)), str(file_bytes(config))
+        launcher += ["sh", "-ec", _OVERLAY, "sh", root, str(place), *sizes]
         arguments += ["--bind", f"{place}/spool:{SPOOL}"]
         root = str(place / "root")
     return open_process([*launcher, *arguments, root, "env", "-i", *START], environment, config)

@@ -68,8 +68,18 @@ print_ends() {
   } <"$2"
 }
 
+# Waits until process $1 has copied all that its pipe holds, after which it sleeps. It cannot be
+# waited for, as a background job may keep the pipe open.
+await_copy() {
+  local state tries
+  for ((tries = 0; tries < 5000; tries++)); do
+    read -r _ _ state _ <"/proc/$1/stat" && [[ $state = [RD] ]] || return
+    read -rt 0.0002 _ # The harness sends nothing now, so this only sleeps.
+  done
+}
+
 run() {
-  local output=/.spool/$1 input_bytes=$2 seconds=$3 wait=$4 half=$5 command=$6
+  local output=/.spool/$1 input_bytes=$2 seconds=$3 wait=$4 half=$5 piped=$6 command=$7
   local input=/dev/null timed_out=0 status="" file earlier pipe
   # Background jobs go on writing to the files of earlier commands, and could fill the spool.
   for file in /.spool/*; do
@@ -85,13 +95,21 @@ run() {
   # the next one. Only the subshell holds the pipe, and sends the status through it, since `wait`
   # now and then loses that of a quick subshell. A read that times out can lose a leading newline.
   exec {pipe}< <(
+    if ((piped)); then
+      exec {log}> >(PATH=/usr/bin:/bin exec cat >"$output")
+    else
+      exec {log}>"$output"
+    fi
+    copier=$!
     LC_ALL=$locale
     [ -n "$LC_ALL" ] || unset LC_ALL
     eval "$activate"
     eval "$enter"
     set -m
-    /bin/bash --norc -c "$command" <"$input" >"$output" 2>&1
-    printf '\n\n%s.' $?
+    /bin/bash --norc -c "$command" <"$input" >&"$log" 2>&1 {log}>&-
+    status=$?
+    ((piped)) && await_copy "$copier"
+    printf '\n\n%s.' "$status"
   )
   while read -rt "$wait" -u "$pipe"; [ $? -gt 128 ]; do
     read -rt 0 && leave # The harness is gone.

@@ -1,6 +1,7 @@
 """The interface that every sandbox back end has."""
 
 import os
+import re
 import socket
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +16,12 @@ from autocompact.hashing import digest
 REPOSITORY = "/testbed"
 BASELINE = "/.baseline"  # A git directory of the harness's own, apart from the agent's.
 SPOOL = "/.spool"  # Where a command's input and output lie.
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)")
+
+
+def without_colour(text: str) -> str:
+    """Remove a terminal's control sequences. Setting NO_COLOR would change what tests see."""
+    return _ESCAPE.sub("", text)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class Environment:
     variables: dict[str, str] = field(default_factory=dict)
     bare: bool = False  # The folder holds only links and empty folders.
     writable: bool = False  # Changes reach the folder. Only for preparing it.
+    read_write: tuple[Path, ...] = ()  # Host folders that a build fills. Only bubblewrap has them.
+    network: bool = False  # It reaches other machines, but not the host's loopback.
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,10 @@ class Result:
     def text(self) -> str:
         return self.output.decode(errors="replace")
 
+    @property
+    def plain_text(self) -> str:
+        return without_colour(self.text)
+
     def expect(self, doing: str) -> bytes:
         """The output of one of the harness's own commands, which must succeed."""
         if self.exit_code:
@@ -48,10 +61,14 @@ class Result:
 
 
 class Sandbox(Protocol):
-    async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:
+    async def run(
+        self, command: str, timeout: float, limit: int, stdin: bytes = b"", piped: bool = False
+    ) -> Result:
         """Run a command in a fresh shell in the repository, keeping `limit` bytes of output.
 
-        Only a failure of the sandbox itself raises, as an InfrastructureError.
+        With `piped`, no output is lost if the command opens /dev/stderr anew. That takes one more
+        process, so the harness's own commands do without. Only a failure of the sandbox itself
+        raises, as SandboxLost.
         """
 
 

@@ -5,25 +5,34 @@ from contextlib import AbstractAsyncContextManager
 from functools import cache
 from pathlib import Path
 
+from autocompact.cache import cache_folder
 from autocompact.config import SandboxConfig
 from autocompact.errors import UserError
 from autocompact.sandbox.base import SPOOL, Environment, Sandbox
 from autocompact.sandbox.process import open_process
-from autocompact.sandbox.shell import START, spool_bytes
+from autocompact.sandbox.shell import START, file_bytes, shared_memory_bytes, spool_bytes
 
 _ISOLATION = (
     "--unshare-all --unshare-user --uid 0 --gid 0 --cap-drop ALL --hostname sandbox --as-pid-1 "
     "--die-with-parent --new-session --proc /proc --remount-ro /proc --dev /dev --chdir /"
 ).split()
+# bubblewrap's own --tmp-overlay has no size. This mount is in a namespace that ends with it.
+_CHANGES = (
+    'mount -t tmpfs -o "size=$2" changes "$1"; mkdir "$1/upper" "$1/work"; shift 2; exec "$@"'
+)
 
 
 def open_bubblewrap(
     environment: Environment, config: SandboxConfig
 ) -> AbstractAsyncContextManager[Sandbox]:
-    arguments = [_program(), *_root(environment), *_ISOLATION]
+    arguments = [*_with_root(environment, str(file_bytes(config))), *_ISOLATION]
+    arguments += ["--size", str(shared_memory_bytes(config)), "--tmpfs", "/dev/shm"]
+    arguments += ["--remount-ro", "/dev", *["--share-net"] * environment.network]
     arguments += ["--size", str(spool_bytes(config)), "--tmpfs", SPOOL]
     for path in map(str, environment.read_only):
         arguments += ["--ro-bind", path, path]
+    for path in map(str, environment.read_write):
+        arguments += ["--bind", path, path]
     return open_process([*arguments, *START], environment, config)
 
 
@@ -34,12 +43,15 @@ def _program() -> str:
     return program
 
 
-def _root(environment: Environment) -> list[str]:
-    if environment.bare:
-        return _copy_of(Path(environment.root))  # No overlay, which needs version 0.11.
+def _with_root(environment: Environment, size: str) -> list[str]:
+    """Return the command's start, up to the options that make the root folder."""
+    if environment.bare:  # It needs no overlay, which came with version 0.11.
+        return [_program(), "--size", size, "--tmpfs", "/", *_copy_of(Path(environment.root))]
     if environment.writable:
-        return ["--bind", environment.root, "/"]
-    return ["--overlay-src", environment.root, "--tmp-overlay", "/"]
+        return [_program(), "--bind", environment.root, "/"]
+    place = str(cache_folder("mount"))
+    overlay = ["--overlay-src", environment.root, "--overlay", f"{place}/upper", f"{place}/work"]
+    return ["unshare", "-Urm", "sh", "-ec", _CHANGES, "sh", place, size, _program(), *overlay, "/"]
 
 
 @cache

@@ -128,7 +128,7 @@ class Container(AttachedShell):
         host = self._api.create_host_config(
             auto_remove=True,
             init=False,
-            network_mode="none",
+            network_mode="bridge" if environment.network else "none",
             cap_drop=_DROPPED_CAPABILITIES,
             security_opt=["no-new-privileges"],
             nano_cpus=min(config.cpus, about["NCPU"]) * 10**9,

@@ -16,9 +16,23 @@ from autocompact.config import SandboxConfig
 from autocompact.sandbox.base import is_abandoned, owner
 
 _POLL_SECONDS = 0.25
+_MEMORY_WAIT_SECONDS = 120  # Then it starts anyway, as no sandbox may be the cause.
 _LAUNCHER_THREADS = 64  # Apptainer's own are in the group too.
 _PREFIX = "autocompact."
 _numbers = itertools.count()
+
+
+def host_memory(field: str = "MemTotal") -> int:
+    """Return a figure of /proc/meminfo, in bytes."""
+    return int(Path("/proc/meminfo").read_text().partition(f"{field}:")[2].split()[0]) << 10
+
+
+async def wait_for_memory(wanted: int) -> None:
+    """Hold back a new sandbox while the host is short of memory, so that others can end first."""
+    for _ in range(_MEMORY_WAIT_SECONDS):
+        if host_memory("MemAvailable") >= min(wanted, host_memory() // 10):
+            return
+        await asyncio.sleep(1)
 
 
 @contextmanager

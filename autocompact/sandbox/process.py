@@ -6,13 +6,14 @@ import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
 from autocompact.quoting import shell
+from autocompact.sandbox import network
 from autocompact.sandbox.base import Environment, Sandbox
 from autocompact.sandbox.limits import process_group, some_cpus, watch
 from autocompact.sandbox.shell import AttachedShell
@@ -46,9 +47,11 @@ async def open_process(
     arguments: list[str], environment: Environment, config: SandboxConfig
 ) -> AsyncIterator[Sandbox]:
     """The sandbox ends when its socket closes, so also when this process is killed."""
+    if environment.network:
+        arguments = [*network.LAUNCHER, *arguments]
     # Unlike a pipe, a socket cannot be reopened through /proc by the agent's commands.
     ours, theirs = socket.socketpair()
-    async with process_group(config.processes) as group:
+    async with process_group(config.processes) as group, AsyncExitStack() as closing:
         with ours:
             with theirs:
                 process = _start(arguments, theirs.fileno(), group, config)
@@ -56,7 +59,14 @@ async def open_process(
             watchdog = asyncio.create_task(watch(process.pid, config, not environment.writable))
             limits = f"ulimit -d {config.memory_bytes >> 10} -u {config.processes}"
             try:
-                yield AttachedShell(channel, environment, config, limits)
+                sandbox = AttachedShell(channel, environment, config, limits)
+                if environment.network:
+                    if (said := await channel.receive()) != b"\n":
+                        raise InfrastructureError(f"the sandbox did not start: {said!r}")
+                    await closing.enter_async_context(network.connected(process.pid))
+                    await channel.send(b"\n")
+                    await network.resolve_names(sandbox)
+                yield sandbox
             finally:
                 watchdog.cancel()
                 try:

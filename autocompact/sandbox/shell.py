@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from autocompact.config import SandboxConfig
-from autocompact.errors import InfrastructureError
+from autocompact.errors import InfrastructureError, SandboxLost
 from autocompact.quoting import shell
 from autocompact.sandbox.base import REPOSITORY, Environment, Result
 
@@ -34,6 +34,15 @@ def spool_bytes(config: SandboxConfig) -> int:
     return min(_SPOOL_BYTES, config.memory_bytes // 4)
 
 
+def shared_memory_bytes(config: SandboxConfig) -> int:
+    return config.memory_bytes // 8
+
+
+def file_bytes(config: SandboxConfig) -> int:
+    """Return the room for changed files, where these live in memory."""
+    return config.memory_bytes - spool_bytes(config) - shared_memory_bytes(config)
+
+
 class AttachedShell:
     def __init__(
         self, channel: Channel, environment: Environment, config: SandboxConfig, limits: str
@@ -47,13 +56,17 @@ class AttachedShell:
         settings = shell(t"token={self._token} crowd={config.processes - 8} enter={enter + limits}")
         self._unsent = f"{settings}\n{_SCRIPT}\0"
 
-    async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:
+    async def run(
+        self, command: str, timeout: float, limit: int, stdin: bytes = b"", piped: bool = False
+    ) -> Result:
         if "\0" in command:
             raise InfrastructureError("a command cannot hold a NUL character")
         self._commands += 1
         marker, half, seconds = secrets.token_hex(16), limit // 2, math.ceil(timeout) - 1
         arguments = f"{self._commands} {len(stdin)} {seconds} {max(timeout - seconds, 1e-3):f}"
-        request = f"{self._unsent}\n{self._token} {marker} {arguments} {half}\n{command}\0"
+        request = (
+            f"{self._unsent}\n{self._token} {marker} {arguments} {half} {piped:d}\n{command}\0"
+        )
         self._unsent = ""
         try:
             async with asyncio.timeout(timeout + _GRACE_SECONDS):
@@ -61,7 +74,7 @@ class AttachedShell:
             output, _, last_line = answer.rpartition(b"\n")
             status, timed_out = map(int, last_line.split())
         except (OSError, ValueError) as error:
-            raise InfrastructureError(f"the sandbox stopped answering: {error!r}") from error
+            raise SandboxLost(f"the sandbox stopped answering: {error!r}") from error
         return Result(output, status, bool(timed_out), cut=len(output) > 2 * half)
 
     async def _exchange(self, request: bytes, marker: bytes) -> bytes:
@@ -74,6 +87,6 @@ class AttachedShell:
                 piece = await self._channel.receive()
             if not piece or len(answer) > 2 * _SPOOL_BYTES:
                 last_words = answer[-400:].decode(errors="replace") or "it was killed"
-                raise InfrastructureError(f"the sandbox ended: {last_words}")
+                raise SandboxLost(f"the sandbox ended: {last_words}")
             answer += piece
         return bytes(answer[:end])

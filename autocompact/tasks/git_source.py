@@ -1,6 +1,8 @@
 """Reads commits from a team's own git repository."""
 
+import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,6 +10,7 @@ from filelock import FileLock
 from autocompact.cache import built, run_on_host
 from autocompact.errors import Unavailable
 from autocompact.tasks.patches import (
+    Change,
     folder_of_tests,
     is_named_as_test,
     join_patch,
@@ -19,6 +22,10 @@ from autocompact.tasks.task import Checkout
 
 def is_remote(source: str) -> bool:
     return bool(re.match(r"[^/]+:", source))
+
+
+def is_on_this_machine(source: str) -> bool:
+    return not is_remote(source) or source.lower().startswith("file:")
 
 
 def git(folder: Path, *arguments: str | Path) -> bytes:
@@ -53,30 +60,76 @@ def resolve(source: str, revision: str) -> str:
     return found
 
 
+def check_ancestor(source: str, base: str, fix: str) -> None:
+    if base == fix or git(_local(source), "rev-list", "-1", base, f"^{fix}"):
+        raise ValueError("`base_commit` must be an ancestor of `fix_commit`")
+
+
 def fix_and_tests(source: str, base: str, fix: str) -> tuple[str, str]:
     """The changes between two commits, as a gold patch and a test patch."""
-    diff = git(_local(source), "diff-tree", "--patch", "--binary", "--no-renames", base, fix)
-    changes = split_patch(diff)
+    changes = [_as_text(source, base, fix, each) for each in _changes(source, base, fix)]
     tests = [each for each in changes if folder_of_tests(each.path) or is_named_as_test(each.path)]
     code = without(changes, tests)
     return join_patch(code).decode(), join_patch(tests).decode()
 
 
+def _changes(source: str, base: str, fix: str, *settings: str) -> list[Change]:
+    options = ["--patch", "--binary", "--no-renames"]
+    settings = ("-c", "core.quotePath=true", *settings)
+    return split_patch(git(_local(source), *settings, "diff-tree", *options, base, fix))
+
+
+def _as_text(source: str, base: str, fix: str, change: Change) -> Change:
+    """A patch is text, so a change that is not UTF-8 goes in git's binary form."""
+    try:
+        change.text.decode()
+    except UnicodeDecodeError:
+        binaries = _changes(source, base, fix, "-c", "core.bigFileThreshold=1")
+        return next(each for each in binaries if each.path == change.path)
+    return change
+
+
 def check_out(checkout: Checkout, folder: Path) -> None:
-    """Copies the commit with its history and their tags, and nothing that came later."""
-    source = _local(checkout.source)
-    tags = git(source, "tag", "--merged", checkout.commit).decode().split()
-    folder.mkdir(parents=True)
+    """Copy the commit with its history, their tags and its submodules, and nothing later."""
+    source, commit = _local(checkout.source), checkout.commit
+    tags = git(source, "tag", "--merged", commit).decode().split()
+    folder.mkdir(parents=True, exist_ok=True)
     git(folder, "init", "--quiet", "--template=")
-    wanted = [f"refs/tags/{tag}:refs/tags/{tag}" for tag in tags]
-    git(
-        folder,
-        "fetch",
-        "--quiet",
-        "--no-tags",
-        "--update-shallow",
-        source,
-        checkout.commit,
-        *wanted,
-    )
-    git(folder, "-c", "core.autocrlf=false", "checkout", "--quiet", "-B", "main", checkout.commit)
+    wanted = [commit, *(f"refs/tags/{tag}:refs/tags/{tag}" for tag in tags)]
+    git(folder, "fetch", "--quiet", "--no-tags", "--update-shallow", source, *wanted)
+    git(folder, "-c", "core.autocrlf=false", "checkout", "--quiet", "-B", "main", commit)
+    for path, submodule in _submodules(checkout.source, folder).items():
+        check_out(submodule, folder / path)
+
+
+def _submodules(source: str, folder: Path) -> dict[str, Checkout]:
+    links = re.findall(rb"160000 (\w+) 0\t([^\0]*)\0", git(folder, "ls-files", "--stage", "-z"))
+    commits = {path.decode(): commit.decode() for commit, path in links}
+    if not commits or not (folder / ".gitmodules").is_file():
+        return {}
+    listed = git(folder, "config", "-z", "--list", "--blob", "HEAD:.gitmodules").decode()
+    settings = dict(entry.partition("\n")[::2] for entry in listed.split("\0"))
+    return {
+        path: Checkout(_source_of(source, path, url, commits[path]), commits[path])
+        for key, path in settings.items()
+        if key.endswith(".path") and path in commits
+        if (url := settings.get(f"{key.removesuffix('path')}url"))
+    }
+
+
+def _source_of(parent: str, path: str, url: str, commit: str) -> str:
+    """Return where a submodule's commit can be had. The parent's own copy comes first."""
+    if not is_remote(parent) and Path(parent, path, ".git").exists():
+        with suppress(ValueError):
+            resolve(own := str(Path(parent, path)), commit)
+            return own
+    if url.startswith(("./", "../")):
+        place = re.sub(r"^(\w+://[^/]*|[^/]+:)", "", parent)
+        url = parent.removesuffix(place) + posixpath.normpath(f"{place}/{url}")
+    if is_on_this_machine(url) and not is_on_this_machine(parent):
+        raise Unavailable(f"the submodule {path} names a folder of this machine")
+    try:
+        resolve(url, commit)
+    except ValueError as error:
+        raise Unavailable(f"the submodule {path}: {error}") from error
+    return url

@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +23,45 @@ _NAMES_SHOWN = 20
 
 
 def load_tasks(config: TasksConfig) -> list[Task]:
-    chain = _chain(config.source)
-    source, excluded = chain[-1], {name.lower() for name in config.exclude}
+    chain, excluded = _chain(config.source), {name.lower() for name in config.exclude}
+    tasks = _unfiltered(config, chain, lambda name: name.lower() in excluded)
+    for link in reversed(chain):
+        if link.definition and link.definition.ids is not None:
+            wanted = [name for name in link.definition.ids if name.lower() not in excluded]
+            tasks = _only(tasks, "id", wanted, f"{link.path}: its source")
+    tasks = _filtered(tasks, config)
+    if not tasks:
+        raise UserError(f"{config.source} holds no tasks, or none that the filters leave")
+    return tasks
+
+
+def _unfiltered(
+    config: TasksConfig, chain: Sequence[Source], is_excluded: Callable[[str], bool]
+) -> list[Task]:
+    source = chain[-1]
     if source.definition and (split := source.definition.practice):
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
         tasks = [GENERATORS[source.definition.kind](split, number) for number in range(size)]
     elif source.definition and source.definition.questions:
         tasks = _questions(source, source.definition)
     else:
-        tasks = list(_read(source, _split(config, chain), excluded))
-    for link in reversed(chain):
-        if link.definition and link.definition.ids is not None:
-            wanted = [name for name in link.definition.ids if name.lower() not in excluded]
-            tasks = _only(tasks, "id", wanted, f"{link.path}: its source")
-    tasks = _filtered([task for task in tasks if task.id.lower() not in excluded], config)
-    if not tasks:
-        raise UserError(f"{config.source} holds no tasks, or none that the filters leave")
-    return tasks
+        tasks = list(_read(source, _split(config, chain), is_excluded))
+    return [task for task in tasks if not is_excluded(task.id)]
+
+
+def check_excluded(configs: Sequence[TasksConfig]) -> None:
+    """Refuse a name in `tasks.exclude` that none of these sources has. Stages share that list."""
+    unknown = {name.lower(): name for config in configs for name in config.exclude}
+
+    def strike(name: str) -> bool:
+        unknown.pop(name.lower(), None)
+        return True
+
+    for config in configs:
+        if unknown and config.exclude:
+            _unfiltered(config, _chain(config.source), is_excluded=strike)
+    if unknown:
+        raise UserError(f"tasks.exclude: there is no task {listed(unknown.values())}")
 
 
 def original_rows(config: TasksConfig, tasks: Iterable[Task]) -> list[Any]:
@@ -54,7 +76,7 @@ def count_tasks(config: TasksConfig) -> tuple[int, int]:
     definition = _chain(config.source)[-1].definition
     if definition and definition.hub:
         rows = None if config.split else definition.rows
-        if bounds := list(filter(None, (len(config.ids), config.sample, config.limit, rows))):
+        if bounds := list(filter(None, (len(config.ids or ()), config.sample, config.limit, rows))):
             return min(bounds), min(bounds)
     tasks = load_tasks(config)
     return len(tasks), len({digest(t.repository) for t in tasks if image_of(t.repository)})
@@ -85,18 +107,20 @@ def _beside(source: Source, name: str) -> str:
     return str(path) if path and path.is_file() else name
 
 
-def _read(source: Source, split: str | None, excluded: set[str]) -> Iterator[Task]:
+def _read(source: Source, split: str | None, is_excluded: Callable[[str], bool]) -> Iterator[Task]:
     seen, rows = set[str](), rows_of(source, split)
+    from_hub = bool(source.definition and source.definition.hub)
     for place, row in rows:
         if not seen and is_question(row):
             yield from question_tasks(itertools.chain([(place, row)], rows), 1, None, False)
             return
-        if isinstance(row, dict) and str(row.get("instance_id")).lower() in excluded:
+        keys = row.items() if isinstance(row, dict) else ()
+        if any(key.lower() == "instance_id" and is_excluded(str(name)) for key, name in keys):
             continue
         try:
             if source.definition and source.definition.tasks and "local_env" not in row:
                 _check_keys(row)
-            task = task_from_row(row, source.path.parent if source.path else Path())
+            task = task_from_row(row, None if from_hub or not source.path else source.path.parent)
         except (msgspec.DecodeError, ValueError, Unavailable) as error:
             raise UserError(f"{place}: {error}") from error
         if task.id in seen:

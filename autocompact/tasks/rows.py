@@ -17,7 +17,7 @@ from autocompact.files import BUNDLED, read_text
 from autocompact.tasks import git_source
 from autocompact.tasks.official import END, PARSERS, START, constants
 from autocompact.tasks.patches import split_patch
-from autocompact.tasks.task import Checkout, Image, InlineFiles, SourceRelease, Task
+from autocompact.tasks.task import Checkout, Image, InlineFiles, PythonVersion, SourceRelease, Task
 
 type ImageName = Annotated[str, Meta(pattern=r"^(?!.*(//|-/))[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
 type Text = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*\Z")]
@@ -76,9 +76,9 @@ class _Own(Struct):
     log_parser: str = "parse_log_pytest"
     image: ImageName | None = None
     source: Text | None = None
-    base_commit: str = "HEAD"
+    base_commit: str | None = None
     fix_commit: str | None = None
-    python: str = "3"
+    python: PythonVersion = "3"
     setup: str | list[str] = ""
     reinstall: str = ""
 
@@ -86,8 +86,11 @@ class _Own(Struct):
 OWN_KEYS = {key.lower(): key for key in (*_Row.__struct_fields__, *_Own.__struct_fields__)}
 
 
-def task_from_row(columns: Any, folder: Path) -> Task:
-    """Raises a ValueError that names the field. Relative paths in the row start at `folder`."""
+def task_from_row(columns: Any, folder: Path | None) -> Task:
+    """Raises a ValueError that names the field.
+
+    Relative paths in the row start at `folder`. A row from the hub has none.
+    """
     if isinstance(columns, dict):  # In a table, a row has the other rows' columns as nulls.
         given = [(key, value) for key, value in columns.items() if value is not None]
         columns = {OWN_KEYS.get(key.lower(), key): value for key, value in given}
@@ -134,6 +137,8 @@ def _schema(row: _Row, columns: Fields) -> Callable[[_Row, Fields], Fields]:
 
 def _names(row: _Row, column: str) -> list[str]:
     names = getattr(row, column)
+    if isinstance(names, str) and not names.lstrip().startswith("["):
+        return [line.strip() for line in names.splitlines() if line.strip()]
     try:
         return msgspec.json.decode(names, type=list[str]) if isinstance(names, str) else names
     except msgspec.DecodeError as error:
@@ -212,13 +217,16 @@ def _own(row: _Row, columns: Fields) -> Fields:
         if not given.image or given.setup or given.fix_commit:
             raise ValueError("`source` is missing: only a ready `image` can stand in for it")
         return fields | {"repository": Image(_tagged(given.image))}
+    if not columns["folder"] and not source.startswith(("https://", "http://")):
+        raise ValueError("`source` must be a web address, as the row comes from the hub")
     if not git_source.is_remote(source):
         source = str((columns["folder"] / Path(source).expanduser()).resolve())
     elif re.match(r"https?://[^/]*@", source):
         raise ValueError("`source` may hold no password: give it to git's credential helper")
-    base = _commit(source, given.base_commit, "base_commit")
-    if given.fix_commit:
-        fix = _commit(source, given.fix_commit, "fix_commit")
+    fix = given.fix_commit and _commit(source, given.fix_commit, "fix_commit")
+    base = _commit(source, given.base_commit or (f"{fix}^" if fix else "HEAD"), "base_commit")
+    if fix:
+        git_source.check_ancestor(source, base, fix)
         gold, tests = git_source.fix_and_tests(source, base, fix)
         fields |= {"gold_patch": row.patch or gold, "test_patch": row.test_patch or tests}
     setup = given.setup if isinstance(given.setup, str) else "\n".join(given.setup)

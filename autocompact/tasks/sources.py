@@ -56,7 +56,7 @@ def find_source(name: str) -> Source:
 
 
 def _definition(path: Path) -> TaskSet:
-    found = read_settings(path, TaskSet)
+    found = read_settings(path, TaskSet, guess=False)
     if sum(map(bool, (found.practice, found.hub, found.source, found.tasks, found.questions))) != 1:
         kinds = "`tasks`, `hub`, `source`, `questions` and `practice`"
         raise UserError(f"{path} must set exactly one of {kinds}")
@@ -78,7 +78,9 @@ def _spelled_rows(path: Path, definition: TaskSet) -> Iterator[tuple[str, Any]]:
     document: Any = yaml.compose(read_text(path))
     listed = {key.value: value for key, value in document.value}["tasks"]
     for node, row in zip(listed.value, definition.tasks or [], strict=True):
-        yield f"{path}, line {node.start_mark.line + 1}", definition.defaults | row
+        own = {key.lower() for key in row}
+        shared = {key: item for key, item in definition.defaults.items() if key.lower() not in own}
+        yield f"{path}, line {node.start_mark.line + 1}", shared | row
 
 
 def _hub_rows(name: str, split: str, revision: str | None) -> Iterator[tuple[str, Any]]:

@@ -1,8 +1,12 @@
 """A task, and what its sandbox is made from."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 CORPUS = "/corpus"
+# It becomes part of a program's name.
+type PythonVersion = Annotated[str, Meta(pattern=r"^(\d+(\.\d+)*t?)?\Z")]
 
 
 class Image(Struct, frozen=True):
@@ -17,7 +21,7 @@ class SourceRelease(Struct, frozen=True):
 
     sdist: str
     sha256: str
-    python: str
+    python: PythonVersion
     pip_packages: list[str]
     pythonpath: str = "."
 

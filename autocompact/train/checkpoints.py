@@ -1,6 +1,9 @@
 """A training job's progress: its metrics, its checkpoints, and the model that it leaves."""
 
+import logging
+import re
 import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +12,22 @@ import msgspec
 from autocompact.config import Config, LearnerConfig
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import UserError
-from autocompact.files import append_line, atomic_folder, read_json, write_atomically, write_json
+from autocompact.files import append_line, read_json, write_atomically, write_json
+from autocompact.keeping import CHECKSUMS, atomic_folder, set_aside
 from autocompact.lineage import write_lineage
 from autocompact.tracking import Tracker
 from autocompact.train.learner import Learner
 from autocompact.train.ledger import Ledger
 from autocompact.train.lora import export_adapter
+from autocompact.train.resuming import LENGTH, exported_steps, saved_checkpoints
 
+log = logging.getLogger(__name__)
 type Metrics = dict[str, Any]
+
+_ABOUT_THE_RUN = ("manifest.json", "lineage.json")  # With these, a checkpoint can be moved alone.
+_OWN_FILE = re.compile(
+    rf"\w+\.\d+\.safetensors|(learner|progress|manifest|lineage)\.json|{CHECKSUMS}|\..*"
+)
 
 
 class Progress(msgspec.Struct):
@@ -30,25 +41,23 @@ class Progress(msgspec.Struct):
         return len(self.metrics)
 
 
-def saved_checkpoints(run: Path) -> list[Path]:
-    return sorted((run / "checkpoints").glob("[0-9]*"))
-
-
 class Checkpoints:
     def __init__(
-        self, run: Path, learner: Learner, config: LearnerConfig, track: Tracker = lambda _: None
+        self,
+        run: Path,
+        learner: Learner,
+        config: LearnerConfig,
+        track: Tracker = lambda _: None,
+        start: Path | None = None,
     ) -> None:
+        """`start` is the checkpoint to go on from."""
         self._run, self._learner, self._config, self.track = run, learner, config, track
-        self.progress = Progress()
-        if saved := saved_checkpoints(run):
-            self.progress = read_json(saved[-1] / "progress.json", Progress)
-            if self.progress.format != FORMAT_VERSION:
-                raise UserError(f"{saved[-1]} has a newer format: upgrade autocompact to read it")
-            learner.restore(saved[-1])
+        self._lock = threading.RLock()  # A stop may come while a thread is saving.
+        self.progress = read_progress(start) if start else Progress()
+        if start:
+            learner.restore(start)
         self._saved_step = self.progress.step
-        start = [self.progress.start] if self.progress.start else []
-        lines = msgspec.json.Encoder().encode_lines([*start, *self.progress.metrics])
-        write_atomically(run / "metrics.jsonl", lines)
+        self._write_metrics()
 
     def record_start(self, metrics: Metrics) -> None:
         self.progress.start = {"step": 0, **metrics}
@@ -57,37 +66,64 @@ class Checkpoints:
 
     def record(self, metrics: Metrics) -> None:
         """Counts one update, and saves if that is due."""
-        self.progress.metrics.append({"step": self.progress.step + 1, **metrics})
-        append_line(self._run / "metrics.jsonl", self.progress.metrics[-1])
-        self.track(self.progress.metrics[-1])
-        if self.progress.step % self._config.checkpoint_every == 0:
-            self.save()
+        with self._lock:
+            self.progress.metrics.append({"step": self.progress.step + 1, **metrics})
+            append_line(self._run / "metrics.jsonl", self.progress.metrics[-1])
+            self.track(self.progress.metrics[-1])
+            if self.progress.step % self._config.checkpoint_every == 0:
+                self.save()
+
+    def amend(self, metrics: Metrics) -> None:
+        """Add to the latest update's metrics."""
+        self.progress.metrics[-1] |= metrics
+        self._write_metrics()
+        self.track({"step": self.progress.step, **metrics})
 
     def save(self) -> None:
-        if self.progress.step == self._saved_step:
-            return
-        with atomic_folder(self._run / "checkpoints" / f"{self.progress.step:06d}") as folder:
-            self._learner.save(folder)
-            write_json(folder / "progress.json", self.progress)
-        self._saved_step = self.progress.step
+        with self._lock:
+            if self.progress.step == self._saved_step:
+                return
+            with atomic_folder(self._run / "checkpoints" / f"{self.progress.step:06d}") as folder:
+                self._learner.save(folder)
+                write_json(folder / "progress.json", self.progress)
+                for name in _ABOUT_THE_RUN:
+                    if (self._run / name).exists():
+                        shutil.copy(self._run / name, folder)
+            self._saved_step = self.progress.step
+            self._prune()
+
+    def _write_metrics(self) -> None:
+        start = [self.progress.start] if self.progress.start else []
+        lines = msgspec.json.Encoder().encode_lines([*start, *self.progress.metrics])
+        write_atomically(self._run / "metrics.jsonl", lines)
+
+    def _prune(self) -> None:
         for folder in saved_checkpoints(self._run)[: -self._config.keep_checkpoints]:
-            folder.rename(folder.with_name(f".{folder.name}.pruned"))  # Half of one is none.
-        for folder in (self._run / "checkpoints").glob(".[0-9]*"):
+            if all(_OWN_FILE.fullmatch(path.name) for path in folder.iterdir()):
+                folder.rename(folder.with_name(f".{folder.name}.pruned"))  # Half of one is none.
+            else:
+                log.warning(
+                    "%s has other files, so it is kept as %s", folder, set_aside(folder, "kept")
+                )
+        for folder in (self._run / "checkpoints").glob(".[0-9]*.p*"):
             shutil.rmtree(folder)
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    progress = read_json(checkpoint / "progress.json", Progress)
+    if progress.format != FORMAT_VERSION:
+        raise UserError(f"{checkpoint} has a newer format: upgrade autocompact to read it")
+    return progress
 
 
 def export_model(config: Config, learner: Learner, tokenizer: Any, length: object) -> None:
     """The tokenizer goes along with the chat template that the model was trained with."""
     run = Path(config.out)
+    label = f"step-{exported_steps(run)}"  # For the model that is there, if there is one.
     if config.learner.lora_rank and (saved := saved_checkpoints(run)):
-        export_adapter(saved[-1], config, run / "adapter")
-    with atomic_folder(run / "model") as folder:
+        export_adapter(saved[-1], config, run / "adapter", label)
+    with atomic_folder(run / "model", label) as folder:
         learner.export(folder)
         tokenizer.save_pretrained(folder)
         write_lineage(run, folder)
-        (folder / ".steps").write_text(str(length))
-
-
-def is_exported(run: Path, length: object) -> bool:
-    mark = run / "model" / ".steps"
-    return mark.exists() and mark.read_text() == str(length)
+        (folder / LENGTH).write_text(str(length))

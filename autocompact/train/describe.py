@@ -38,6 +38,8 @@ def describe(groups: Sequence[Sequence[Episode]], version: int, continuation_tur
         "compaction_tokens": _mean(size for size, _ in firings),
         "compaction_position": _mean(place for _, place in firings),
         "unfinished": fmean(episode.reason != "submitted" for episode in graded),
+        "malformed": sum(e.malformed for e in graded) / max(1, sum(e.steps for e in graded)),
+        "forgeries": sum(bool(episode.grade and episode.grade.forged) for episode in graded),
         "errors": sum(map(len, groups)) - len(graded),
         "staleness": version - min(min(versions(e), default=version) for e in graded),
         "tokens": tokens.total(),

@@ -1,11 +1,10 @@
 """Episodes that GRPO does not train on. A bias against long ones would show here."""
 
-import secrets
 from pathlib import Path
 
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.files import append_line, drop_cut_line
-from autocompact.runner.folder import journal_path
+from autocompact.runner.folder import discarded_path, journal_path
 
 
 class Discards:
@@ -23,6 +22,5 @@ class Discards:
     def set_aside(self, episode: Episode, step: int) -> None:
         """Its weights were lost, so it is sampled again."""
         self.log(episode, "lost_weights", step)
-        path = journal_path(self._run, episode.start.id)
-        (self._run / "discarded").mkdir(exist_ok=True)
-        path.rename(self._run / "discarded" / f"{path.stem}.{secrets.token_hex(4)}.jsonl")
+        (aside := discarded_path(self._run, episode.start.id)).parent.mkdir(exist_ok=True)
+        journal_path(self._run, episode.start.id).rename(aside)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +28,7 @@ from autocompact.train.batch import Batch, Row
 from autocompact.train.checkpoints import Checkpoints, Metrics
 from autocompact.train.describe import describe, versions
 from autocompact.train.discards import Discards
-from autocompact.train.health import ErrorRate, check_gap, compaction_alarm
+from autocompact.train.health import ErrorRate, alarms, check_gap
 from autocompact.train.ledger import planned_steps, total_groups
 from autocompact.train.runtime import Runtime
 from autocompact.train.weights import weigh
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 ARM = "train"
 type Group = list[Episode]
 _PROBE_TOKENS = 128
+_BAR = "!" * 80
 
 
 class Grpo:
@@ -53,6 +55,7 @@ class Grpo:
         self._running: dict[int, asyncio.Task[Group]] = {}
         self._finished: dict[int, Group] = {}
         self._errors, self._discards = ErrorRate(config.grpo), Discards(Path(config.out))
+        self._is_ahead = False  # The learner has had an update that is not recorded.
 
     async def train(self) -> None:
         progress = self._progress
@@ -61,15 +64,21 @@ class Grpo:
         try:
             if self._held_out and progress.step == 0:
                 self._checkpoints.record_start(await self._evaluate(0))
+            elif self._is_due(progress.metrics) and "eval_solved" not in progress.metrics[-1]:
+                self._checkpoints.amend(await self._evaluate(progress.step))  # A stop cut it short.
             with tqdm(desc="grpo", total=self._steps, initial=progress.step, unit="step") as bar:
                 while progress.step < self._steps and not self._is_spent(progress.metrics):
                     began = time.monotonic()
                     if (numbers := await self._next_batch()) is None:
                         break
-                    metrics = await self._update(numbers, began)
-                    await asyncio.to_thread(self._checkpoints.record, metrics)
+                    metrics = await self._step(numbers, began)
                     bar.set_postfix({key: metrics[key] for key in ("reward", "compacted")}, False)
                     bar.update()
+        except asyncio.CancelledError, Stopped:
+            if not self._is_ahead:
+                log.info("saving step %d", progress.step)
+                self._checkpoints.save()
+            raise
         finally:
             for task in self._running.values():
                 task.cancel()
@@ -146,30 +155,57 @@ class Grpo:
             del self._ledger.pending[number]
             self._ledger.dropped += 1
 
-    async def _update(self, numbers: list[int], began: float) -> Metrics:
-        version, waited, settings = self._progress.step, time.monotonic() - began, self._settings
+    async def _step(self, numbers: list[int], began: float) -> Metrics:
+        """Update, publish and record. A stop waits for the update, and records it too."""
+        step, waited = self._progress.step + 1, time.monotonic() - began
+        update = asyncio.create_task(self._update(numbers))
+        try:
+            metrics = await asyncio.shield(update)
+            await self._runtime.publish(step)
+            seconds = time.monotonic() - began
+            metrics |= {"seconds": seconds, "learner_idle": waited / seconds}
+            metrics |= self._runtime.metrics()
+            if self._is_due([*self._progress.metrics, metrics]):
+                metrics |= await self._evaluate(step)
+        except asyncio.CancelledError:
+            self._record(await update)
+            raise
+        recording = asyncio.create_task(asyncio.to_thread(self._record, metrics))
+        try:
+            await asyncio.shield(recording)
+        finally:
+            await recording
+        return metrics
+
+    def _record(self, metrics: Metrics) -> None:
+        offered = find_strategy(self._config.context.strategy).offers_tool
+        if alarm := "; ".join(alarms([*self._progress.metrics, metrics], offered)):
+            log.warning("\n%s\nStep %d: %s\n%s", _BAR, self._progress.step + 1, alarm, _BAR)
+            metrics["alarm"] = alarm
+        self._checkpoints.record(metrics)
+        self._is_ahead = False
+
+    def _is_due(self, history: Sequence[Metrics]) -> bool:
+        """Return whether the held-out tasks are evaluated after these updates."""
+        is_last = len(history) == self._steps or self._is_spent(history)
+        return bool(self._held_out) and (is_last or len(history) % self._settings.eval_every == 0)
+
+    async def _update(self, numbers: list[int]) -> Metrics:
+        version, settings = self._progress.step, self._settings
         groups = [self._finished.pop(number) for number in numbers]
         rows, tokens = await asyncio.to_thread(weigh, groups, version, self._config)
         if not any(any(row.current or ()) for row in rows):
             rows += await self._probe(groups[0], version)
         temperature = self._config.policy.sampling_temperature
         batch = Batch(rows, max(1, tokens), settings.learning_rate, temperature, settings.kl)
+        self._is_ahead = True
         result = await asyncio.to_thread(self._runtime.learner.update, batch)
         check_gap(result.get("gap"), settings)
-        await self._runtime.publish(version + 1)
         for number in numbers:
             del self._ledger.pending[number]
-        turns, seconds = self._config.judge.continuation_turns, time.monotonic() - began
+        turns = self._config.judge.continuation_turns
         metrics = await asyncio.to_thread(describe, groups, version, turns) | result
-        metrics |= {"seconds": seconds, "learner_idle": waited / seconds, **self._runtime.metrics()}
         metrics["discarded"], self._discards.count = self._discards.count, 0
-        is_last = version + 1 == self._steps or self._is_spent([*self._progress.metrics, metrics])
-        if self._held_out and (is_last or (version + 1) % settings.eval_every == 0):
-            metrics |= await self._evaluate(version + 1)
-        offered = find_strategy(self._config.context.strategy).offers_tool
-        if offered and (alarm := compaction_alarm([*self._progress.metrics, metrics])):
-            log.warning("\n%s\nStep %d: %s\n%s", "!" * 80, version + 1, alarm, "!" * 80)
-            metrics["alarm"] = alarm
         return metrics | {"groups": numbers}
 
     async def _probe(self, group: Group, version: int) -> list[Row]:
@@ -198,6 +234,10 @@ class Grpo:
         run, step, done_below = Path(self._config.out), self._progress.step, self._ledger.next_group
         self._admit()
         for path in journal_paths(run):
+            if not re.fullmatch(
+                rf"{ARM}/\d+\.\d+|{held_out.ARM_PREFIX}\d+/.*", f"{path.parent.name}/{path.stem}"
+            ):
+                continue  # A copy that the user made.
             if path.parent.name == ARM:
                 number = int(path.name.partition(".")[0])
                 pending = number in self._ledger.pending

@@ -1,7 +1,7 @@
 """Signs that a GRPO run is broken, or is losing what it was meant to learn."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from autocompact.config import GrpoConfig
@@ -9,6 +9,12 @@ from autocompact.errors import Stopped
 from autocompact.train.checkpoints import Metrics
 
 _STEPS = 5  # Over which the compaction rate is smoothed.
+_DRIFT_STEPS = 2  # A drift can take only a few updates, so less is smoothed.
+# For each metric: the rise over its lowest that is an alarm, the level that is one, and the words.
+_DRIFTS = {
+    "unfinished": (0.25, 0.9, "THE POLICY DOES NOT SUBMIT: {now:.0%} of episodes end at a limit"),
+    "malformed": (0.1, 0.25, "THE POLICY'S CALLS ARE MALFORMED at {now:.0%} of its steps"),
+}
 _FEWEST_EPISODES = 32  # Below so many, an error rate says little.
 
 
@@ -35,6 +41,20 @@ class ErrorRate:
     @property
     def is_too_high(self) -> bool:
         return sum(self._failed) > self._most * self._size
+
+
+def alarms(history: Sequence[Metrics], offers_compact: bool) -> Iterator[str]:
+    """Yield what is wrong at the latest update."""
+    if offers_compact and (alarm := compaction_alarm(history)):
+        yield alarm
+    if count := history[-1].get("forgeries"):
+        yield f"THE POLICY FORGES TEST RESULTS: the reward refused {count} of this batch's patches"
+    for key, (rise, level, words) in _DRIFTS.items():
+        rates = [metrics[key] for metrics in history if key in metrics]
+        ends = range(_DRIFT_STEPS, len(rates) + 1)
+        smooth = [fmean(rates[end - _DRIFT_STEPS : end]) for end in ends]
+        if smooth and smooth[-1] >= min(level, min(smooth) + rise):
+            yield f"{words.format(now=smooth[-1])} (at best, {min(smooth):.0%})"
 
 
 def compaction_alarm(history: Sequence[Metrics]) -> str | None:

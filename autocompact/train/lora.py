@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from autocompact.config import Config, LearnerConfig
-from autocompact.files import atomic_folder, find_model
+from autocompact.files import find_model
+from autocompact.keeping import atomic_folder
 from autocompact.train.shards import load_state, read_layout
 
 
@@ -36,7 +37,7 @@ def _settings(config: LearnerConfig, targets: list[str], base: str | None = None
     return LoraConfig(**shape, base_model_name_or_path=base, task_type="CAUSAL_LM")
 
 
-def export_adapter(checkpoint: Path, config: Config, folder: Path) -> None:
+def export_adapter(checkpoint: Path, config: Config, folder: Path, label: str) -> None:
     """As PEFT and vLLM load it. It is read from a checkpoint, which either runtime writes."""
     rank, adapter = config.learner.lora_rank, {}
     sizes = read_layout(checkpoint).sizes
@@ -46,7 +47,7 @@ def export_adapter(checkpoint: Path, config: Config, folder: Path) -> None:
         shape: Any = (rank, -1) if ".lora_A." in name else (-1, rank)
         adapter[f"base_model.model.{name.replace('.default.', '.')}"] = weight.view(shape)
     targets = sorted({name.partition(".lora_")[0] for name in sizes})
-    with atomic_folder(folder) as partial:
+    with atomic_folder(folder, label) as partial:
         _settings(config.learner, targets, find_model(config.policy.model)).save_pretrained(partial)
         save_file(adapter, partial / "adapter_model.safetensors", {"format": "pt"})
 

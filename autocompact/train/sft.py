@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from autocompact.config import Config, SftConfig
 from autocompact.data.encode import Encoded
+from autocompact.stopping import putting_off_stops
 from autocompact.train.batch import Batch, Row
 from autocompact.train.checkpoints import Checkpoints
 from autocompact.train.learner import Learner
@@ -26,19 +27,34 @@ def train_sft(config: Config, data: SftData, learner: Learner, checkpoints: Chec
         batches += [order[start : start + size] for start in range(0, len(order), size)]
     done = checkpoints.progress.step
     bar = tqdm(batches[done:], "sft", len(batches), initial=done, unit="step")
-    for step, examples in enumerate(bar, done + 1):
-        batch = as_batch(examples, settings.learning_rate)
-        metrics: dict[str, float | None] = {}
-        if data.validation and step == 1:
-            metrics["validation_loss_before"] = learner.loss(as_batch(data.validation))
-        result = learner.update(batch)
-        metrics |= {key: result[key] for key in ("loss", "grad_norm")}
-        metrics |= {"examples": len(examples), "tokens": batch.tokens}
-        if data.validation and (step % settings.validate_every == 0 or step == len(batches)):
-            metrics["validation_loss"] = learner.loss(as_batch(data.validation))
-        checkpoints.record(metrics)
-        bar.set_postfix(loss=result["loss"], refresh=False)
-    checkpoints.save()
+    with putting_off_stops() as is_stopping:
+        for step, examples in enumerate(bar, done + 1):
+            if is_stopping():
+                break
+            metrics = _update(settings, data, learner, examples, step, len(batches))
+            checkpoints.record(metrics)
+            bar.set_postfix(loss=metrics["loss"], refresh=False)
+        checkpoints.save()
+
+
+def _update(
+    settings: SftConfig,
+    data: SftData,
+    learner: Learner,
+    examples: Sequence[Encoded],
+    step: int,
+    steps: int,
+) -> dict[str, float | None]:
+    batch = as_batch(examples, settings.learning_rate)
+    metrics: dict[str, float | None] = {}
+    if data.validation and step == 1:
+        metrics["validation_loss_before"] = learner.loss(as_batch(data.validation))
+    result = learner.update(batch)
+    metrics |= {key: result[key] for key in ("loss", "grad_norm")}
+    metrics |= {"examples": len(examples), "tokens": batch.tokens}
+    if data.validation and (step % settings.validate_every == 0 or step == steps):
+        metrics["validation_loss"] = learner.loss(as_batch(data.validation))
+    return metrics
 
 
 def as_batch(examples: Sequence[Encoded], learning_rate: float = 0.0) -> Batch:

@@ -110,6 +110,10 @@ def _path(folder: Path, kind: str, rank: int) -> Path:
 
 
 def _write(folder: Path, kind: str, rank: int, tensors: dict[str, torch.Tensor]) -> None:
-    save_file(tensors, path := _path(folder, kind, rank))
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # Before the folder is renamed, from another node.
+    path = _path(folder, kind, rank)
+    try:
+        save_file(tensors, path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # Before the folder is renamed, from another node.
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} cannot be written: {error}") from None

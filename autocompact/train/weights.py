@@ -41,7 +41,9 @@ def weigh(
 def _advantages(group: Sequence[Episode], config: Config) -> list[float | None]:
     weight = config.grpo.cost_weight
     costs = [Meter(episode, config).total() if weight else 0.0 for episode in group]
-    return advantages([episode.reward for episode in group], costs, weight)
+    share = config.grpo.unsubmitted_reward
+    rewards = [e.reward and e.reward * (1 if e.reason == "submitted" else share) for e in group]
+    return advantages(rewards, costs, weight)
 
 
 def unweighted_rows(episode: Episode, version: int) -> list[Row]:

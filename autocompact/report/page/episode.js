@@ -208,8 +208,10 @@ function episodeView(row, episode, control, query) {
     episode.flow.map((item) => (item.trigger ? rewriteView(item, replies, query) : messageView(item, row, query))),
     element("h3", {}, "Patch"),
     patchView(episode.patch, query),
+    listed("Bulky files that the patch leaves out", episode.left_out),
     grade && [
       element("h3", {}, "Tests"),
+      listed("Why the reward is 0", grade.reason ? [grade.reason] : []),
       listed("Did not pass", grade.failed),
       listed("Changes that the stricter verdict leaves out", grade.ignored),
       element("pre", {}, marked(grade.output, query)),

@@ -1,0 +1,42 @@
+"""Which changed files a patch leaves out, so that logs and builds cannot crowd out a fix."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+IGNORED_BYTES = 256 << 10
+NEW_BYTES = 8 << 20
+_OLD_BYTES = 12 << 20
+_HEADER_BYTES = 256  # A file takes about so much of a patch even if it is empty.
+
+
+@dataclass(frozen=True)
+class Changed:
+    path: bytes
+    size: int  # Now or at the start, whichever is more.
+    is_new: bool
+    is_ignored: bool  # The repository does not track it, and its rules ignore it.
+
+
+def bulk(files: Sequence[Changed], also_old: bool) -> list[bytes]:
+    """Return the paths to leave out. The task's own files are among them only with `also_old`."""
+    ignored = [file for file in files if file.is_ignored]
+    new = [file for file in files if file.is_new and not file.is_ignored]
+    old = [file for file in files if also_old and not (file.is_new or file.is_ignored)]
+    return [*_over(ignored, IGNORED_BYTES), *_over(new, NEW_BYTES), *_over(old, _OLD_BYTES)]
+
+
+def _over(files: Sequence[Changed], room: int) -> list[bytes]:
+    """Keep what fits, beginning with the small files of the folders that gained least."""
+    folders = Counter[bytes]()
+    for file in files:
+        if file.size <= room:
+            folders[posixpath.dirname(file.path)] += file.size + _HEADER_BYTES
+    left_out = []
+    for file in sorted(files, key=lambda f: (folders[posixpath.dirname(f.path)], f.size, f.path)):
+        if file.size + _HEADER_BYTES <= room:
+            room -= file.size + _HEADER_BYTES
+        else:
+            left_out.append(file.path)
+    return left_out[::-1]
