@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import inspect
@@ -76,6 +76,7 @@ def check_references(sources: Sequence[Settings]) -> None:
 @cache
 def _recipe_type() -> inspect.Type:
     """Return the type of a recipe, whose arms and stages take a recipe's keys."""
+    plain = cast(inspect.StructType, inspect.type_info(Config))
 
     def with_parts(part: inspect.Type) -> inspect.Type:
         parts = inspect.DictType(inspect.StrType(), part)
@@ -85,8 +86,6 @@ def _recipe_type() -> inspect.Type:
         ]
         return msgspec.structs.replace(plain, fields=tuple(fields))
 
-    plain = inspect.type_info(Config)
-    assert isinstance(plain, inspect.StructType)
     return with_parts(with_parts(plain))
 
 

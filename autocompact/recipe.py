@@ -77,7 +77,7 @@ def _load(
     name: str, recipe: Settings, overrides: Sequence[str], is_stored: bool = False
 ) -> list[Job]:
     words = [*map(read_override, overrides)]
-    given = reduce(_merged, words, {})
+    given = reduce(_merged, words, dict[str, Any]())
     hardware = given.get("hardware", recipe.get("hardware"))
     preset = read_recipe(find(str(hardware), "configs/hardware", ".yaml")) if hardware else {}
     check_references([recipe, preset, given])

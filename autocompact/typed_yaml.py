@@ -4,6 +4,7 @@ YAML itself guesses from the spelling, so that `007` is 7, `12:30` is 750 and `3
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -29,8 +30,9 @@ def parse(text: str) -> Any:
     opened: list[tuple[Any, list[Any], int]] = []  # Each collection's start, items and `size`.
     anchors: dict[str, tuple[Any, int]] = {}
     size = 0
+    events: Iterable[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     try:
-        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        for event in events:
             line, start, before = f"line {event.start_mark.line + 1}", event, size
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event, [], size))

@@ -62,7 +62,9 @@ class _World:
             ids, self._result = self._timed.pop() if self._timed else (self._submit, Result(b"", 0))
         return Piece(ids, [-0.5] * len(ids))
 
-    async def run(self, command: str, timeout: float, limit: int, stdin: bytes = b"") -> Result:
+    async def run(
+        self, command: str, timeout: float, limit: int, stdin: bytes = b"", piped: bool = False
+    ) -> Result:
         return self._result if command == "python check.py" else Result(b"", 0)
 
     async def close(self) -> None:

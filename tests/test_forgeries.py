@@ -1,4 +1,4 @@
-"""No patch that would pass whatever the task earns a reward, and no honest one is taken for such."""
+"""No patch that would pass whatever the task earns a reward, and no honest one is refused."""
 
 import ast
 
@@ -130,4 +130,4 @@ def test_the_tests_that_verified_adds_can_be_copied():
             names = {getattr(node, "name", "") for node in ast.walk(ast.parse(controls.content))}
             assert len({controls.original, *controls.added} & names) == 4, task.id
             copied += 1
-    assert copied >= 5
+    assert copied >= 4

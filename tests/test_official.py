@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from images import CALC_ROW, build_conda, build_official
+from images import CALC_ROW, build_conda, build_official, run_step
 from support import SUBMIT, bash, chat_response, grade, lines_of, patch_of, read_json, write_rows
 from test_grading import shout, write
 
@@ -91,3 +91,21 @@ def test_swe_rebench_s_schema_runs_in_an_image(daemon, tmp_path, capsys):
     row = CALC_ROW | {"install_config": config, "docker_image": "team/calc"}
     tasks = write_rows(tmp_path / "tasks.jsonl", row)
     assert lines_of(capsys, "grade", tasks, "gold")["calc"]["outcome"] == "resolved"
+
+
+async def test_pip_s_offline_reinstall_keeps_a_version_from_setuptools_scm(rows, daemon):
+    """The image has the project, but not the setuptools_scm that gave it its version."""
+    project = (
+        '[build-system]\nrequires = ["setuptools", "setuptools_scm"]\n'
+        '[project]\nname = "shop"\ndynamic = ["version"]'
+    )
+    script = f"""mkdir /testbed; cd /testbed; touch shop.py
+        source /opt/miniconda3/bin/activate testbed
+        printf '[project]\\nname = "shop"\\nversion = "1.4"' > pyproject.toml
+        pip install -q --no-index --no-build-isolation -e .\n{write("pyproject.toml", project)}"""
+    daemon.build("team/shop", ["FROM team/conda", run_step(script)])
+    show = "import importlib.metadata as m; print('it is', m.version('shop'))"
+    own = {"image": "team/shop", "test_patch": "", "test_cmd": f'python -c "{show}"'}
+    task = task_from_row(CALC_ROW | own | {"reinstall": "pip install -e ."}, Path())
+    output = (await grade(task, b"")).output
+    assert "installed shop-0.0.0" in output and "it is 1.4\n" in output

@@ -115,8 +115,10 @@ def test_a_submodule_is_there_and_its_later_history_is_not(example, tmp_path):
         cd ../shop/vendor; git fetch -q"""
     subprocess.run(["bash", "-ec", history], cwd=tmp_path, check=True)
     setup = f"""git submodule update --init; git init -q clone; cd clone
-        for word in one mended; do {GIT} commit -q --allow-empty -m $word; done; git checkout -q @~"""
-    look = "cat vendor/a; for r in vendor clone; do git -C $r cat-file --batch-all-objects --batch; done"
+        for word in one mended; do {GIT} commit -q --allow-empty -m $word; done
+        git checkout -q @~"""
+    look = "cat vendor/a; printf -- '--git-dir=%s\\n' */.git | xargs -I@ git @ cat-file "
+    look += "--batch-all-objects --batch"
     for source in ("./shop", f"file://{tmp_path}/shop"):
         rows = with_setup(example, setup, source=source, base_commit="HEAD", fix_commit=None)
         said = in_sandbox(rows, look)

@@ -183,7 +183,7 @@ async def test_a_hang_is_0_unless_the_gold_patch_is_slow_too(trainer, monkeypatc
 async def test_an_offline_reinstall_keeps_the_version(backend):
     """The step does what setuptools does without setuptools_scm."""
     site = "/usr/lib/python3/dist-packages"
-    make = "mkdir {0}/calc-{1}.dist-info; printf 'Name: calc\\nVersion: {1}\\n' >{0}/calc-{1}.dist-info/METADATA"
+    make = "d={0}/calc-{1}.dist-info; mkdir $d; printf 'Name: calc\\nVersion: {1}' >$d/METADATA"
     reinstall = [
         "echo setuptools_scm > pyproject.toml; " + make.format(site, "1.4"),
         f"true install; rm -r {site}/calc-1.4.dist-info; {make.format(site, '0.0.0')}",

@@ -45,7 +45,8 @@ def spoil(path):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    assert grpo(folder := tmp_path_factory.mktemp("trained"), 5) == 0
+    folder = tmp_path_factory.mktemp("trained")
+    assert grpo(folder, 5) == 0
     return folder
 
 
@@ -96,7 +97,7 @@ def test_a_damaged_model_is_refused_and_made_again(run, capsys, name):
     before = contents(run / "model")
     os.truncate(run / "model" / name, 1000)
     words = ["run", "evaluate", *PRACTICE, f"policy.model={run}/model", "tasks.source=practice"]
-    assert main([*words, f"out={run}-eval"]) == 2 and name in capsys.readouterr().err
+    assert main([*words, f"out={run}-eval"]) == 2 and f"{run}/model" in capsys.readouterr().err
     assert grpo(run, 5) == 0 and f"{name} is damaged" in capsys.readouterr().err
     assert contents(run / "model")[name] == before[name]
 

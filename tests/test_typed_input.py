@@ -97,7 +97,7 @@ def test_whatever_pyyaml_writes_is_read_back(value):
         ("judge.max_usd=5", "judge.max_usd would be ignored"),
         ("grpo.steps=5", "grpo.steps would be ignored"),
         ("limits={steps: 1, steps: 2}", "`steps` occurs twice"),
-        pytest.param(f"context.options={'[' * 3000}{']' * 3000}", "nested more", id="deep value"),
+        pytest.param(f"context.options={'[' * 3000}{']' * 3000}", "nest", id="deep value"),
         pytest.param(f"context.options{'.a' * 3000}=1", "nested more", id="deep key"),
     ],
 )

@@ -95,7 +95,7 @@ async def edit(sandbox: Sandbox, timeout: float, path: str, old: str, new: str) 
     if read.exit_code:
         return f"Error: cannot read {path}: {read.output[-300:].decode(errors='replace')}"
     # A model writes \n where the file has \r\n. The file keeps its own line ends.
-    wanted = re.compile(rb"\r?\n".join(map(re.escape, re.split(rb"\r?\n", before))))
+    wanted = re.compile(rb"\r?\n".join(map(re.escape, before.split(b"\n"))))
     if not (found := wanted.search(read.output)):
         return f"Error: `old` does not occur in {path}. Copy it exactly, whitespace included."
     if wanted.search(read.output, found.start() + (2 if found[0].startswith(b"\r\n") else 1)):

@@ -47,7 +47,7 @@ def paths_to_mount(settings: dict[str, str]) -> list[Path]:
 
 def _from_pip_files() -> dict[str, str]:
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf"]
+    files = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf"]
     parser = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error):
         parser.read([*files, home / "pip/pip.conf", os.environ.get("PIP_CONFIG_FILE", "")])

@@ -23,6 +23,7 @@ from autocompact.sandbox.base import REPOSITORY, Environment, Opener
 from autocompact.sandbox.bubblewrap import open_bubblewrap
 from autocompact.sandbox.docker import Container, open_docker
 from autocompact.sandbox.limits import wait_for_memory
+from autocompact.sandbox.network import find_slirp4netns
 from autocompact.tasks.task import CORPUS, Checkout, Image, InlineFiles, Repository, Task, image_of
 
 _OPENERS: dict[str, Opener] = {
@@ -51,6 +52,7 @@ class Store(Protocol):
 class Sandboxes:
     def __init__(self, config: Config) -> None:
         self._limits, self._images = config.sandbox, config.images
+        self._needs_network = config.grades_with_network
         self._stores: dict[str, Store] = {}
         self._ready: dict[str, Environment] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -73,6 +75,8 @@ class Sandboxes:
             images = {digest(image): image for image in map(image_of, repositories) if image}
             self._store(backend).check_disk(images.values())
             if backend in _NEEDS:
+                if self._needs_network:
+                    find_slirp4netns()
                 bare = all(isinstance(each, InlineFiles) for each in repositories)
                 asyncio.run(self._try(backend, bare))
 

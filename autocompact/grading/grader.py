@@ -45,6 +45,7 @@ class _Reference(msgspec.Struct):
     passed: bool
     tripped: frozenset[str]
     seconds: float
+    has_ended: bool
 
 
 class Grader:
@@ -109,7 +110,7 @@ class Grader:
             await self._check_machine(task, run, seconds)
         tripped = guarded.verdict.tripped if run.passed else frozenset()
         if tripped:
-            tripped -= (await self._reference(task)).tripped
+            tripped -= await self._excused(task)
         official = run.verdict.official
         if self._job != "grpo" and (whole := _for_official(task, changes, ignored)):
             official = (await self._run(task, whole, seconds)).verdict.official
@@ -173,6 +174,13 @@ class Grader:
         """Return whether the required tests are known to pass among the controls."""
         return bool(task.gold_patch.strip()) and (await self._reference(task)).passed
 
+    async def _excused(self, task: Task) -> frozenset[str]:
+        """Return what goes wrong with the controls under the gold patch too."""
+        if not (reference := await self._reference(task)).has_ended:
+            self._references.pop(await self.key(task), None)
+            raise InfrastructureError("the tests did not end with the gold patch")
+        return reference.tripped
+
     async def _reference(self, task: Task) -> _Reference:
         """Validation leaves it on this machine. Otherwise it is made when it is first needed."""
         key = await self.key(task)
@@ -187,7 +195,8 @@ class Grader:
 
     def _remember(self, key: str, run: Run) -> _Reference:
         """A run that failed may have been unlucky, so it is not kept beyond this job."""
-        self._references[key] = found = _Reference(run.passed, run.verdict.tripped, run.seconds)
+        found = _Reference(run.passed, run.verdict.tripped, run.seconds, not run.cut_short)
+        self._references[key] = found
         if run.passed:
             write_atomically(cache_folder("references") / key, msgspec.json.encode(found), False)
         return found

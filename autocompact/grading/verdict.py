@@ -87,7 +87,11 @@ def judge_run(task: Task, log: str, record: str = "", controls: Controls = _NO_C
         bad = "\n".join(line for line in plain.split("\n") if re.search("FAIL|ERROR", line))
         failures = {name: said for name, said in parse(task, bad).items() if said in _FAILING}
         logged = Results({**printed.statuses, **failures})
-    failed = [test for test in task.fail_to_pass if not (seen or logged).passed(test)]
+    failed = [
+        test
+        for test in task.fail_to_pass
+        if not (seen or logged).passed(test) or logged.statuses.get(test) in _FAILING
+    ]
     # These lists hold scraps of output too, which no runner reports.
     failed += [
         test

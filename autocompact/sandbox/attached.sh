@@ -68,8 +68,8 @@ print_ends() {
   } <"$2"
 }
 
-# Waits until process $1 has copied all that its pipe holds, after which it sleeps. It cannot be
-# waited for, as a background job may keep the pipe open.
+# Waits until process $1 has copied all that its pipe holds. It then ends, or else it sleeps, as a
+# background job keeps the pipe open.
 await_copy() {
   local state tries
   for ((tries = 0; tries < 5000; tries++)); do
@@ -108,6 +108,7 @@ run() {
     set -m
     /bin/bash --norc -c "$command" <"$input" >&"$log" 2>&1 {log}>&-
     status=$?
+    exec {log}>&-
     ((piped)) && await_copy "$copier"
     printf '\n\n%s.' "$status"
   )

@@ -19,7 +19,7 @@ _OPTIONS = ["--configure", "--disable-host-loopback", "--mtu=65520"]
 RESOLVER = "10.0.2.3"  # slirp4netns answers there.
 
 
-def find_program() -> str:
+def find_slirp4netns() -> str:
     if not (program := shutil.which("slirp4netns")):
         raise UserError(
             "a sandbox with a network needs slirp4netns: `apt-get install slirp4netns` installs it"
@@ -32,7 +32,7 @@ async def connected(launcher: int) -> AsyncIterator[None]:
     """Connect the namespace of that process, until the block or this process ends."""
     wait, ready = os.pipe()
     command = [
-        find_program(),
+        find_slirp4netns(),
         *_OPTIONS,
         f"--ready-fd={ready}",
         "--exit-fd=0",

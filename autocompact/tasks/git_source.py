@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -67,26 +68,28 @@ def check_ancestor(source: str, base: str, fix: str) -> None:
 
 def fix_and_tests(source: str, base: str, fix: str) -> tuple[str, str]:
     """The changes between two commits, as a gold patch and a test patch."""
-    changes = [_as_text(source, base, fix, each) for each in _changes(source, base, fix)]
+    folder = _local(source)
+    changes = [_as_text(folder, base, fix, each) for each in _changes(folder, base, fix)]
     tests = [each for each in changes if folder_of_tests(each.path) or is_named_as_test(each.path)]
     code = without(changes, tests)
     return join_patch(code).decode(), join_patch(tests).decode()
 
 
-def _changes(source: str, base: str, fix: str, *settings: str) -> list[Change]:
+def _changes(folder: Path, base: str, fix: str) -> list[Change]:
     options = ["--patch", "--binary", "--no-renames"]
-    settings = ("-c", "core.quotePath=true", *settings)
-    return split_patch(git(_local(source), *settings, "diff-tree", *options, base, fix))
+    return split_patch(git(folder, "-c", "core.quotePath=true", "diff-tree", *options, base, fix))
 
 
-def _as_text(source: str, base: str, fix: str, change: Change) -> Change:
+def _as_text(folder: Path, base: str, fix: str, change: Change) -> Change:
     """A patch is text, so a change that is not UTF-8 goes in git's binary form."""
-    try:
+    with suppress(UnicodeDecodeError):
         change.text.decode()
-    except UnicodeDecodeError:
-        binaries = _changes(source, base, fix, "-c", "core.bigFileThreshold=1")
-        return next(each for each in binaries if each.path == change.path)
-    return change
+        return change
+    with tempfile.TemporaryDirectory() as name:  # The user's own repository stays as it is.
+        git(folder, "clone", "--quiet", "--bare", "--shared", "--template=", ".", name)
+        Path(name, "info").mkdir(exist_ok=True)
+        Path(name, "info/attributes").write_text("* -diff\n")
+        return next(each for each in _changes(Path(name), base, fix) if each.path == change.path)
 
 
 def check_out(checkout: Checkout, folder: Path) -> None:

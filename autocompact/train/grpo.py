@@ -159,16 +159,19 @@ class Grpo:
         """Update, publish and record. A stop waits for the update, and records it too."""
         step, waited = self._progress.step + 1, time.monotonic() - began
         update = asyncio.create_task(self._update(numbers))
+
+        def times() -> Metrics:
+            seconds = time.monotonic() - began
+            return {"seconds": seconds, "learner_idle": waited / seconds, **self._runtime.metrics()}
+
         try:
             metrics = await asyncio.shield(update)
             await self._runtime.publish(step)
-            seconds = time.monotonic() - began
-            metrics |= {"seconds": seconds, "learner_idle": waited / seconds}
-            metrics |= self._runtime.metrics()
+            metrics |= times()
             if self._is_due([*self._progress.metrics, metrics]):
                 metrics |= await self._evaluate(step)
         except asyncio.CancelledError:
-            self._record(await update)
+            self._record(await update | times())
             raise
         recording = asyncio.create_task(asyncio.to_thread(self._record, metrics))
         try:
