@@ -1,5 +1,6 @@
 """Refuses a setting that no job would heed, such as a judge's cap in an evaluation."""
 
+import logging
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -10,6 +11,10 @@ from autocompact.config import Config
 from autocompact.errors import UserError
 from autocompact.overrides import Settings, leaves
 
+log = logging.getLogger(__name__)
+
+# A script may give these to several recipes. Unlike a cap or a length, they promise nothing.
+_ADDRESSES = {"model", "url", "api_key_env", "rules", "data"}
 _USERS = {
     ("judge", "continuation_turns"): {"collect", "grpo"},
     ("judge",): {"collect"},
@@ -36,9 +41,11 @@ def check_used(given: Settings, stages: Settings, kinds: Mapping[str, str]) -> N
             continue
         reached = [name for name in names if kinds[name] in users]
         if not reached:
-            jobs = " or ".join(sorted(users))
-            raise UserError(f"{'.'.join(place)} would be ignored: only job={jobs} uses it")
-        if not in_stage and all(_at(stages, (name, *keys)) is not ... for name in reached):
+            cause = f"only job={' or '.join(sorted(users))} uses it"
+            if keys[-1] not in _ADDRESSES:
+                raise UserError(f"{'.'.join(place)} would be ignored: {cause}")
+            log.warning("%s is ignored: %s", ".".join(place), cause)
+        elif not in_stage and all(_at(stages, (name, *keys)) is not ... for name in reached):
             own = ".".join(["stages", reached[0], *keys])
             raise UserError(f"{'.'.join(place)} would be ignored, as {own} is set: set that")
 

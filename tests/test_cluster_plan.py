@@ -43,8 +43,8 @@ def test_the_plan_counts_weights_as_transformers_does(name):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_hardware_preset_fits_both_published_recipes(preset, tmp_path, capsys):
     (data := tmp_path / "examples.jsonl").touch()
-    for recipe in ("sft_cold_start", "grpo_swegym"):
-        assert main(["run", recipe, "--dry-run", f"hardware={preset}", f"sft.data={data}"]) == 0
+    for recipe in (["sft_cold_start", f"sft.data={data}"], ["grpo_swegym"]):
+        assert main(["run", *recipe, "--dry-run", f"hardware={preset}"]) == 0
         printed = capsys.readouterr().out
     cluster = yaml.safe_load(printed)["cluster"]
     assert f"# Learner: {cluster['learner_nodes']} x {cluster['learner_gpus']} GPUs" in printed

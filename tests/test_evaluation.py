@@ -105,7 +105,7 @@ def test_other_budgets_and_prices_call_no_model_and_no_patch_is_graded_twice(
     arm = evaluate("run", "prices.output=100000", "repeats=2")["arms"]["default"]
     assert [at["work_tree"] for at in arm["budgets"]] == [0, 0, 0.5, 0.5, 0.75, 0.75]
     assert len(evaluate.requests) == calls
-    assert len(graded) == len({(task.id, patch) for task, patch in graded}) == 4 + 4 + 2
+    assert len(graded) == len({(task.id, patch) for task, patch in graded}) == 4 + 4 + 4 + 2
 
 
 def test_figures_beside_the_solve_rate(evaluate, tmp_path, capsys):

@@ -172,8 +172,8 @@ def test_old_checkpoints_are_pruned_and_any_one_exports(tmp_path, lora, capsys):
     updates = read_lines(run / "metrics.jsonl")
     assert updates[0]["kl"] < 1e-9 < updates[-1]["kl"] and max(u["gap"] for u in updates) < 1e-4
     (run / "checkpoints/000003/exp_avg.0000.safetensors").write_bytes(b"cut")
-    assert train(run, *words, "grpo.steps=4") == 2
-    assert "000003 is damaged" in capsys.readouterr().err
+    assert train(run, *words, "grpo.steps=4") == 0
+    assert "000003.damaged/exp_avg.0000.safetensors is damaged" in capsys.readouterr().err
 
 
 def test_the_controls_train_without_the_tool_and_with_forced_compaction(tmp_path):

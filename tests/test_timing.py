@@ -20,6 +20,7 @@ from autocompact.formats.load import load_format
 def measure(tmp_path_factory):
     """quickstart_timing with no training."""
     recipe = yaml.safe_load((ROOT / "recipes/quickstart_timing.yaml").read_text())
+    del recipe["grpo"], recipe["learner"]
     path = tmp_path_factory.mktemp("recipe") / "measure.yaml"
     path.write_text(yaml.dump(recipe | {"stages": {}, "arms": {"start": {}}}))
     return ["run", str(path), "timing.continuations=2"]
