@@ -17,6 +17,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
     ("false", "no", "off"), False
 )
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_ISSUE_NUMBER = re.compile(r" #\d")  # As in "See #12", which YAML would cut short.
 _LISTS = inspect.ListType | inspect.VarTupleType
 
 
@@ -48,6 +49,8 @@ def parse(text: str) -> Any:
                     event.value if event.style or "str" in (event.tag or "") else Plain(event.value)
                 )
                 size += 1 + len(value)
+                if isinstance(value, Plain) and _ISSUE_NUMBER.match(text, event.end_mark.index):
+                    raise ValueError(f"{line}: `#` begins a comment here: put the value in quotes")
             elif isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchors:
                     raise ValueError(f"{line}: *{event.anchor} names no earlier value")

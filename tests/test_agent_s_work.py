@@ -122,10 +122,11 @@ async def test_edit_keeps_a_file_s_line_ends(backend):
 async def test_files_cannot_outgrow_the_memory_limit_or_hide_the_fix(backend, task):
     if backend["sandbox"]["backend"] == "docker":
         pytest.skip("Docker keeps files on disk")
+    places = [".", "/tmp", "/dev/shm", *["/dev"] * (backend["sandbox"]["backend"] == "bubblewrap")]
     async with sandboxes(backend, memory_gb=0.125).open(task) as workspace:
         await tools.run(FIX, workspace.sandbox, 9)
         for number in range(40):
-            place = [".", "/tmp", "/dev/shm", "/dev"][number % 4]
+            place = places[number % len(places)]
             await tools.bash(workspace.sandbox, 30, f"head -c 12M /dev/zero > {place}/{number}.bin")
         used = await tools.bash(workspace.sandbox, 9, "du -mc {.,/tmp,/dev,/dev/shm}/*.bin 2>&-; :")
         assert 60 < int(used.split()[-2]) <= 128

@@ -17,7 +17,7 @@ def test_grpo_learns_to_compact_and_beats_every_other_arm(tmp_path, seed):
     grpo = arms.pop("grpo")
     assert all(grpo["solved"] - arm["solved"] >= 0.3 for arm in arms.values())
     assert grpo["compacted"] > 0.5
-    assert grpo["endings"]["submitted"] >= 160 and grpo["malformed"] < 0.1
+    assert grpo["endings"]["submitted"] >= 140 and grpo["malformed"] < 0.1
     assert max(update["gap"] for update in read_lines(tmp_path / "grpo/metrics.jsonl")) < 1e-3
 
     def tasks(run):

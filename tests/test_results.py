@@ -175,7 +175,7 @@ async def test_a_hang_is_0_unless_the_gold_patch_is_slow_too(trainer, monkeypatc
     hang = await patch_of("echo 'import time; time.sleep(999)' >> calc.py")
     found = await grader.grade(task, hang)
     assert (found.resolved, len(runs)) == (False, 2) and "timed out" in found.reason
-    monkeypatch.setattr("autocompact.grading.trial._OFFLINE", "sleep 9;")  # A loaded machine.
+    monkeypatch.setattr("autocompact.grading.trial._OFFLINE", "sleep 9")  # A loaded machine.
     with pytest.raises(InfrastructureError, match="with the gold patch they timed out"):
         await grader.grade(task, hang)
 

@@ -142,6 +142,11 @@ def test_a_task_file_s_values_are_text(tmp_path):
         ("t.yaml", f"tasks:\n{TASK}tasks:\n{TASK}", "line 7: the key `tasks` occurs twice"),
         ("t.yaml", f"tasks:\n{TASK}{TASK.replace('-', ' ')}", "line 7: the key `instance_id`"),
         ("t.yaml", f"tasks:\n{TASK}---\ntasks:\n{TASK}", "several documents"),
+        (
+            "t.yaml",
+            f"tasks:\n{TASK.replace('no', 'Café, see #12')}",
+            "line 3: `#` begins a comment",
+        ),
         ("t.jsonl", json.dumps(task_row())[:-1] + ', "instance_id": "b"}', "`instance_id` occurs"),
     ],
 )

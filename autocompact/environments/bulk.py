@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 IGNORED_BYTES = 256 << 10
-NEW_BYTES = 8 << 20
+_NEW_BYTES = 8 << 20
 _OLD_BYTES = 12 << 20
 _HEADER_BYTES = 256  # A file takes about so much of a patch even if it is empty.
 
@@ -24,7 +24,7 @@ def bulk(files: Sequence[Changed], also_old: bool) -> list[bytes]:
     ignored = [file for file in files if file.is_ignored]
     new = [file for file in files if file.is_new and not file.is_ignored]
     old = [file for file in files if also_old and not (file.is_new or file.is_ignored)]
-    return [*_over(ignored, IGNORED_BYTES), *_over(new, NEW_BYTES), *_over(old, _OLD_BYTES)]
+    return [*_over(ignored, IGNORED_BYTES), *_over(new, _NEW_BYTES), *_over(old, _OLD_BYTES)]
 
 
 def _over(files: Sequence[Changed], room: int) -> list[bytes]:

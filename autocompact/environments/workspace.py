@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from autocompact.environments.bulk import IGNORED_BYTES, NEW_BYTES, Changed, bulk
+from autocompact.environments.bulk import IGNORED_BYTES, Changed, bulk
 from autocompact.errors import SandboxLost
 from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Result, Sandbox
 from autocompact.tasks.patches import split_patch
@@ -43,36 +43,40 @@ exec git write-tree >{BASELINE}/base
 """
 # A patch is made without storing any file's content, and with its working files in the spool. So
 # it takes no room from the agent, and can be read when the agent has left none.
-_WORK = f"{SPOOL}/patch"
+_WORK = f"{SPOOL}/.patch"  # The start of their names.
+# An index that was stored with an image has stale times. That of inline files has just been made.
 _REFRESH = f"""
-export GIT_INDEX_FILE={_WORK}/start
-[ -e {_WORK}/start ] || {{ mkdir -p {_WORK} && cp -p {BASELINE}/index {_WORK}/start &&
-  git update-index -q --refresh; }} >/dev/null
-{_LIST_FILES} >{_WORK}/found || exit
+export GIT_INDEX_FILE={BASELINE}/index
+if [ -s {BASELINE}/tracked ]; then
+  GIT_INDEX_FILE={_WORK}.start
+  [ -e {_WORK}.start ] ||
+    {{ cp -p {BASELINE}/index {_WORK}.start && git update-index -q --refresh; }}
+fi >/dev/null
+{_LIST_FILES} >{_WORK}.found || exit
 """
 # The new files enter a copy of the index as empty ones, so git reads them from the work tree.
 # The file `out` lists what to leave out.
 _ADD_NEW = f"""
-huge=
-if [ -s {_WORK}/out ] || ! cmp -s {_WORK}/found {_FILES}; then
-  export GIT_INDEX_FILE={_WORK}/index
-  [ -s {_WORK}/old ] || sort -z {_FILES} >{_WORK}/old
-  cp -p {_WORK}/start {_WORK}/index && sort -z {_WORK}/found | comm -z -23 - {_WORK}/old |
-    comm -z -23 - {_WORK}/out >{_WORK}/new || exit
-  sed -z 's/^/100644 e69de29bb2d1d6434b8b29ae775ad8c2e48c5391\\t/' {_WORK}/new |
+new_bytes=0
+if [ -s {_WORK}.out ] || ! cmp -s {_WORK}.found {_FILES}; then
+  cp -p "$GIT_INDEX_FILE" {_WORK}.index || exit
+  GIT_INDEX_FILE={_WORK}.index
+  [ -s {_WORK}.old ] || sort -z {_FILES} >{_WORK}.old
+  sort -z {_WORK}.found | comm -z -23 - {_WORK}.old | comm -z -23 - {_WORK}.out >{_WORK}.new &&
+    sed -z 's/^/100644 e69de29bb2d1d6434b8b29ae775ad8c2e48c5391\\t/' {_WORK}.new |
     git update-index -z --replace --index-info || exit
-  huge=$(du --bytes --threshold={NEW_BYTES} --files0-from={_WORK}/new)
-  [ ! -s {_WORK}/out ] || git ls-files -z | comm -z -12 - {_WORK}/out |
+  read -r new_bytes _ < <(du --bytes --total --files0-from={_WORK}.new | tail -n 1)
+  [ ! -s {_WORK}.out ] || git ls-files -z | comm -z -12 - {_WORK}.out |
     git update-index -z --assume-unchanged --stdin || exit
 fi
 """
 # Prints the changed names, their sizes, the sizes at the start, and the ignored names.
 _DESCRIBE = f"""
-git diff-index -z --name-only --no-renames {BASE} | sort -z >{_WORK}/changed || exit
-cat {_WORK}/changed; printf '/\\0'
-xargs -0r stat --printf '%s\\t%n\\0' -- <{_WORK}/changed; printf '/\\0'
+git diff-index -z --name-only --no-renames {BASE} | sort -z >{_WORK}.changed || exit
+cat {_WORK}.changed; printf '/\\0'
+xargs -0r stat --printf '%s\\t%n\\0' -- <{_WORK}.changed; printf '/\\0'
 git ls-tree -r -l -z {BASE}; printf '/\\0'
-comm -z -23 {_WORK}/changed {BASELINE}/tracked | git check-ignore -z --no-index --stdin; true
+comm -z -23 {_WORK}.changed {BASELINE}/tracked | git check-ignore -z --no-index --stdin; true
 """
 # Prints 1 if no process runs but this shell, the attached one, and the subshell between them.
 _IS_ALONE = "set -- /proc/[0-9]*; printf $(($# <= 3))"
@@ -89,7 +93,7 @@ class Workspace:
         """Return the changes to the repository, or None if the agent has made it unreadable."""
         if (patch := await self._patch()) is None:
             # The agent may have locked a file, or a background job may have broken a limit.
-            await self.sandbox.run(f"{OUR_GIT} rm -rf {_WORK}; {_UNLOCK}", SECONDS, 4096)
+            await self.sandbox.run(f"{OUR_GIT} rm -rf {_WORK}.*; {_UNLOCK}", SECONDS, 4096)
             patch = await self._patch()
         return patch
 
@@ -115,11 +119,11 @@ class Workspace:
 
     async def _diff(self, left_out: Sequence[bytes], most: int, as_binary: bool = False) -> Result:
         """The result counts as cut if it is longer than `most` bytes, or could not be made."""
-        diff = f'[ -z "$huge" ] && git {DIFF} {BASE} | head -c {most + 1}'
+        diff = f"((new_bytes <= {most})) && exec git {DIFF} {BASE}"
         if as_binary:
-            diff = f"echo '* -diff' >>{BASELINE}/info/attributes; {diff}; {_ATTRIBUTES}"
-        result = await self._look(diff, left_out, 2 * PATCH_BYTES)
-        return replace(result, cut=len(result.output) > most or result.exit_code != 0)
+            diff = f"echo '* -diff' >>{BASELINE}/info/attributes; ({diff}); {_ATTRIBUTES}"
+        result = await self._look(diff, left_out, most + 2)
+        return replace(result, cut=result.cut or result.exit_code != 0)
 
     async def _changed_files(self) -> list[Changed]:
         result = await self._look(_DESCRIBE, [], _LISTING_BYTES)
@@ -140,7 +144,7 @@ class Workspace:
 
     async def _look(self, command: str, left_out: Sequence[bytes], limit: int) -> Result:
         """Run the command with an index that lists the files as they are now."""
-        store = f"{'cat' if left_out else ':'} >{_WORK}/out"
+        store = f"{'cat' if left_out else ':'} >{_WORK}.out"
         opening = f"exec 2>/dev/null; set -o pipefail; {_IS_ALONE}; {OUR_GIT}"
         names = b"".join(path + b"\0" for path in sorted(left_out))
         script = f"{opening}{_REFRESH}{store}{_ADD_NEW}{command}"

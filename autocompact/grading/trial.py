@@ -31,9 +31,9 @@ _PROGRAMS = {
     for name, source in [("autocompact_witness.py", "witness.py"), ("version", "keep_version.py")]
 }
 # pip reads the second as the value of `build_isolation`, so 0 switches isolation off.
-_OFFLINE = "PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 PIP_NO_DEPS=1 PIP_RETRIES=0 UV_OFFLINE=1"
+_OFFLINE = "export PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 PIP_NO_DEPS=1 PIP_RETRIES=0 UV_OFFLINE=1"
 # The script holds the test patch, by which a forgery could tell the controls from the tests.
-_RUN = f"""bash -c 'eval "$(cat {_SCRIPT}; rm {_SCRIPT})"'"""
+_RUN = f"""IFS= read -rd '' script <{_SCRIPT}; : >{_SCRIPT}; eval "$script\""""
 _KEEP_VERSION = (
     f"! grep -qs '[-_]scm\\|[-_]vcs\\|[-_]versioning' {REPOSITORY}/pyproject.toml "
     f"{REPOSITORY}/setup.* || python {WITNESS_FOLDER}/version"
@@ -81,7 +81,7 @@ async def run_tests(
     await workspace.write(files | ({GUARDED: b""} if controls.added else {}))
     began, sandbox = time.monotonic(), workspace.sandbox
     try:
-        command = _RUN if network else f"{_OFFLINE} {_RUN}"
+        command = _RUN if network else f"{_OFFLINE}; {_RUN}"
         result = await sandbox.run(command, seconds, _LOG_BYTES, piped=True)
         log, took = result.text, time.monotonic() - began
         if result.timed_out or _KILLED in (result.exit_code, grading.parse_test_exit_code(log)):
@@ -119,5 +119,5 @@ def _script(task: Task, controls: Controls) -> str:
         opening = f"{before}{_KEEP_VERSION} save\n{after}{_KEEP_VERSION} restore\n"
     if controls.path:
         path = f"{REPOSITORY}/{controls.path}"
-        opening += shell(t"cat {_PLANTED} >{path}; rm {_PLANTED}\n")
+        opening += shell(t"cat {_PLANTED} >{path}\n")
     return opening + marker + controls.selected_in(rest)

@@ -23,7 +23,7 @@ _KERNEL_CONTROLS = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"
 # Apptainer's own --writable-tmpfs holds 64 MiB for a user, and cannot remove the image's folders.
 # These mounts are in a namespace of their own, and end with it.
 _OVERLAY = """
-mount -t tmpfs -o "size=$4" changes "$2"; cd "$2"; mkdir upper work root spool
+mount -t tmpfs -o "size=$4" changes "$2"; cd "$2"; mkdir upper work root spool shm
 mount -t overlay changes -o "userxattr,lowerdir=$1,upperdir=upper,workdir=work" root
 mount -t tmpfs -o "size=$3" spool spool
 shift 4; exec "$@"
@@ -45,6 +45,6 @@ def open_apptainer(
         place = cache_folder("mount")
         sizes = str(spool_bytes(config)), str(file_bytes(config))
         launcher += ["sh", "-ec", _OVERLAY, "sh", root, str(place), *sizes]
-        arguments += ["--bind", f"{place}/spool:{SPOOL}"]
+        arguments += ["--bind", f"{place}/spool:{SPOOL},{place}/shm:/dev/shm"]
         root = str(place / "root")
     return open_process([*launcher, *arguments, root, "env", "-i", *START], environment, config)

@@ -89,9 +89,11 @@ async def watch(launcher: int, config: SandboxConfig, files_in_memory: bool) -> 
             if not shell or not _read(shell, f"task/{shell}/children"):  # Mostly so, and quick.
                 continue
             processes = list(_descendants(shell))
-            places = ("/", "/dev/shm") if files_in_memory else ()
+            places = ("/", "/dev", "/dev/shm") if files_in_memory else ()
+            paths = (f"/proc/{shell}/root{place}" for place in places)
+            systems = {os.stat(path).st_dev: path for path in paths}
             before = stored
-            stored = sum(shutil.disk_usage(f"/proc/{shell}/root{place}").used for place in places)
+            stored = sum(shutil.disk_usage(path).used for path in systems.values())
             # A sandbox that is full of files must still be able to run the command that frees it.
             room = config.memory_bytes - stored
             room = room if stored > before else max(room, config.memory_bytes // 8)
