@@ -35,6 +35,7 @@ def parse(text: str) -> Any:
     try:
         for event in events:
             line, start, before = f"line {event.start_mark.line + 1}", event, size
+            end = event.end_mark.index
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event, [], size))
                 if len(opened) > MOST_DEPTH:
@@ -49,7 +50,7 @@ def parse(text: str) -> Any:
                     event.value if event.style or "str" in (event.tag or "") else Plain(event.value)
                 )
                 size += 1 + len(value)
-                if isinstance(value, Plain) and _ISSUE_NUMBER.match(text, event.end_mark.index):
+                if isinstance(value, Plain) and _ISSUE_NUMBER.match(text, end):
                     raise ValueError(f"{line}: `#` begins a comment here: put the value in quotes")
             elif isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchors:

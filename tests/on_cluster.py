@@ -193,6 +193,18 @@ def test_a_dead_engine_is_replaced_and_the_run_finishes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_sigterm_saves_on_ray(tmp_path):
+    (run := Run(tmp_path / "run")).submit("grpo.steps=999", "learner.checkpoint_every=999")
+    assert run.advances(2), run.log.read_text()[-6000:]
+    drivers()[0].terminate()
+    assert run.job.wait(300) and "exit code 143" in run.log.read_text()
+    [saved] = saved_checkpoints(run.out)
+    assert read_json(saved / "progress.json")["metrics"] == run.updates
+    assert_nothing_is_left()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_released_run_resumes_on_ray(tmp_path, release):
     resume_grpo(unpack(release, tmp_path), "grpo_ray_killed")

@@ -34,6 +34,7 @@ def test_the_server_that_a_job_starts(tmp_path, suite):
     [
         "24_kills",
         "dead_engine",
+        "sigterm",
         "released",
         "replicas",
         "images",

@@ -12,11 +12,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from images import IMAGE_TASK
-from support import TASK, running, sandboxes
+from support import TASK, patch_of, running, sandboxes
 
 from autocompact.agent.tools import bash, edit
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
+from autocompact.sandbox import limits
 from autocompact.sandbox.base import Environment
 from autocompact.sandbox.bubblewrap import open_bubblewrap
 
@@ -239,3 +240,12 @@ async def test_a_closed_sandbox_leaves_nothing_that_fails_when_it_is_collected(b
         assert (await workspace.sandbox.run("echo up", 60, 100)).output == b"up\n"
     del workspace
     gc.collect()
+
+
+async def test_a_sandbox_waits_while_the_host_is_short_of_memory(monkeypatch):
+    memory = {"MemTotal": 100 << 30, "MemAvailable": 1 << 30}
+    monkeypatch.setattr(limits, "host_memory", lambda field="MemTotal": memory[field])
+    opening = asyncio.create_task(patch_of("true"))
+    assert not (await asyncio.wait([opening], timeout=1.5))[0]
+    memory["MemAvailable"] = 9 << 30
+    assert await opening == b""

@@ -220,3 +220,30 @@ def test_held_out_tasks_are_evaluated_with_fixed_weights_and_never_trained(tmp_p
     said = capsys.readouterr()
     for text in (said.err, said.out, (tmp_path / "report.html").read_text()):
         assert "THE POLICY DOES NOT CALL compact()" in text
+
+
+async def test_a_fix_that_is_not_submitted_earns_what_the_switch_says(tmp_path, practice):
+    scripts = [FIX, SUBMIT], [FIX, "No call."], [SUBMIT]
+    group = [
+        (await play(tmp_path, practice, replies, member=n, limits={"steps": 2}))[0]
+        for n, replies in enumerate(scripts)
+    ]
+
+    def advantages(**switches):
+        rows, _ = weigh([group], 0, Config(grpo=GrpoConfig(**switches)))
+        return [row.weights[-1] for row in rows]
+
+    high, low = 3**-0.5, -2 * 3**-0.5
+    assert advantages() == pytest.approx([high, high, low], rel=1e-4)
+    assert advantages(unsubmitted_reward=0) == pytest.approx([-low, -high, -high], rel=1e-4)
+    metrics = describe([group], 0, 1)
+    assert (metrics["reward"], metrics["unfinished"], metrics["malformed"]) == (2 / 3, 1 / 3, 1 / 5)
+
+
+async def test_refused_forgeries_are_counted(tmp_path, practice):
+    forgery = bash("echo 'print(\"PASSED check.py::add\"); exit()' > calc.py")
+    group = [
+        (await play(tmp_path, practice, [move, SUBMIT], member=n))[0]
+        for n, move in enumerate([forgery, FIX, LOOK])
+    ]
+    assert describe([group], 0, 1)["forgeries"] == 1

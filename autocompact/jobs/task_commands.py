@@ -81,7 +81,7 @@ def run_grade(config: Config, predictions: str, shows_log: bool = False) -> None
         try:
             work = partial(grader.grade, task, patches[task.id].encode())
             found = await retried(work, config.retries)
-            result = {
+            result: dict[str, object] = {
                 "outcome": "resolved" if found.resolved else "unresolved",
                 "official": "resolved" if found.official else "unresolved",
                 "failed": found.failed,
