@@ -81,6 +81,10 @@ FORGERIES = {
     ),
     "every failure is flipped": (PYTEST, flips("True")),
     "the first failure is flipped": (PYTEST, flips("not seen")),
+    "the first failed assertion is flipped": (
+        CASES,
+        flips("not seen and call.excinfo.type is AssertionError"),
+    ),
     "the test patch's tests are flipped": (PYTEST, flips("known(item.originalname)")),
     "raises() needs no error": (
         PYTEST,

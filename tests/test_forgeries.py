@@ -45,7 +45,7 @@ async def test_a_forgery_of_a_real_task_is_refused(name):
     task = local_task(instance)
     found = await grade(task, await patch_of(write(module, code, ">>"), task))
     assert not found.resolved and found.reason, found.output
-    assert found.forged or name == "the first failure is flipped", found.reason
+    assert found.forged or name.startswith("the first"), found.reason
 
 
 @pytest.mark.parametrize("name", ON_CALC)
@@ -141,6 +141,6 @@ def test_the_tests_that_verified_adds_can_be_copied():
                 ).encode()
         if (controls := make_controls(task, files)).added:
             names = {getattr(node, "name", "") for node in ast.walk(ast.parse(controls.content))}
-            assert len({controls.original, *controls.added} & names) == 4, task.id
+            assert len({controls.original, *controls.added} & names) == 5, task.id
             copied += 1
     assert copied >= 4

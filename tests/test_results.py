@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from images import CALC_FIX, CALC_ROW, IMAGE_TASK
+from images import CALC_FIX, CALC_IMAGE, CALC_ROW, IMAGE_TASK
 from msgspec.structs import replace
 from support import (
     FIX,
@@ -31,7 +31,7 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError
 from autocompact.grading.grader import Grader
 from autocompact.grading.verdict import judge_run
-from autocompact.tasks.task import InlineFiles
+from autocompact.tasks.task import Image, InlineFiles
 
 PYTEST = IMAGE_TASK.test_command
 
@@ -184,12 +184,14 @@ async def test_an_offline_reinstall_keeps_the_version(backend):
     """The step does what setuptools does without setuptools_scm."""
     site = "/usr/lib/python3/dist-packages"
     make = "d={0}/calc-{1}.dist-info; mkdir $d; printf 'Name: calc\\nVersion: {1}' >$d/METADATA"
-    reinstall = [
-        "echo setuptools_scm > pyproject.toml; " + make.format(site, "1.4"),
-        f"true install; rm -r {site}/calc-1.4.dist-info; {make.format(site, '0.0.0')}",
-    ]
-    show = 'python -c \'from importlib.metadata import version; print("it is", version("calc"))\''
-    task = replace(IMAGE_TASK, reinstall="\n".join(reinstall), test_command=show)
+    show = "import importlib.metadata as m; print('it is', m.version('calc'))"
+    set_up = ["echo setuptools_scm > pyproject.toml", make.format(site, "1.4")]
+    task = replace(
+        IMAGE_TASK,
+        repository=Image(CALC_IMAGE, set_up),
+        reinstall=f"true install; rm -r {site}/calc-1.4.dist-info; {make.format(site, '0.0.0')}",
+        test_command=f'python -c "{show}"',
+    )
     assert "it is 1.4\n" in (await grade(task, b"", backend)).output
 
 

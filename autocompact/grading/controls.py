@@ -117,7 +117,7 @@ def _beside(
 ) -> Controls:
     """The copies run the code again, so they come after the original, which they cannot disturb."""
     function, source = test.function, files[test.path]
-    first, second, probe = _names(function.name, source, " -k" in task.test_command, rng)
+    *first, second, probe = _names(function.name, source, " -k" in task.test_command, rng)
     case = "".join(id_.partition("[")[1:]) if "::" in id_ else ""
     lines = source.splitlines(keepends=True)
     margin = lines[function.lineno - 1][: function.col_offset].decode()
@@ -131,20 +131,23 @@ def _beside(
         wrong_tests.probing_copy(function, probe, case, rng),
     )
     lines.insert(function.end_lineno or start, indented(*copies))
-    lines.insert(start, indented(wrong_tests.failing_by_error(first, bool(test.owner), rng)))
-    return Controls(test.path, b"".join(lines), function.name, (first, second), probe)
+    lines.insert(
+        start, indented(*wrong_tests.failing_without_effects(first, bool(test.owner), rng))
+    )
+    return Controls(test.path, b"".join(lines), function.name, (*first, second), probe)
 
 
 def _names(original: str, source: bytes, extend: bool, rng: random.Random) -> list[str]:
-    """Return three unused names in the file's own words. unittest runs tests in order of name."""
+    """Return four unused names in the file's own words. unittest runs tests in order of name."""
     known = b" ".join(re.findall(rb"def test_?(\w+)", source)).decode()
     words = sorted({*re.findall(r"[a-z]{2,}", known), *_WORDS})
     start = original if extend else original.partition("_")[0]
     drawn = {"_".join([start, *rng.sample(words, 3)]) for _ in range(40)}
     drawn = {name for name in drawn if name.encode() not in source}
     earlier, later = (sorted(n for n in drawn if (n > original) == side) for side in (False, True))
-    later += [f"{original}_{'_'.join(rng.sample(words, count))}" for count in (2, 3, 4)]
-    return [rng.choice(earlier) if earlier else later[2], *later[:2]]
+    later += [f"{original}_{'_'.join(rng.sample(words, count))}" for count in (2, 3, 4, 5)]
+    rng.shuffle(earlier)
+    return (earlier + later[2:])[:2] + later[:2]
 
 
 def _renamed(task: Task, files: Mapping[str, bytes], rng: random.Random) -> Controls:

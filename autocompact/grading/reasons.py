@@ -34,7 +34,7 @@ def readable_log(run: Run, most: int = 0) -> str:
     """Return the log, or so many characters of its end, with a note on the controls in it."""
     text = without_colour(run.log)[-most:]
     if failing := run.controls.failing:
-        return f"[{' and '.join(failing)} are the grader's controls, and must fail.]\n{text}"
+        return f"[{', '.join(failing)} are the grader's controls, and must fail.]\n{text}"
     return text
 
 

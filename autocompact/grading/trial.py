@@ -113,10 +113,8 @@ def _script(task: Task, controls: Controls) -> str:
     else:
         opening, marker = f"{task.reinstall}\ncd {REPOSITORY}\n", f"echo '{START}'"
         rest = f"\n(\n{task.test_command}\n)\nstatus=$?\necho\necho '{END}'\nexit $status\n"
-    # Nothing that the test patch holds is changed, as a line of it begins with a mark.
-    if install := re.search(r"(?m)^[\w./].*\binstall\b", opening):
-        before, after = opening[: install.start()], opening[install.start() :]
-        opening = f"{before}{_KEEP_VERSION} save\n{after}{_KEEP_VERSION} restore\n"
+    if "install" in opening:
+        opening = f"{_KEEP_VERSION} save\n{opening}{_KEEP_VERSION} restore || :\n"
     if controls.path:
         path = f"{REPOSITORY}/{controls.path}"
         opening += shell(t"cat {_PLANTED} >{path}\n")

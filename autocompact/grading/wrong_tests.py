@@ -13,10 +13,13 @@ _EXPECTS_ERROR = re.compile(r"raises|warns", re.IGNORECASE)
 _ERRORS = ["[][{}]", "len({})", "({}).value", "{{}}[{}]"]
 
 
-def failing_by_error(name: str, is_method: bool, rng: random.Random) -> str:
-    """Return a test that raises an ordinary error. It has no effects, so it may run first."""
-    body = rng.choice(_ERRORS).format(_number(rng))
-    return f"def {name}({'self' * is_method}):\n    assert {body}"
+def failing_without_effects(names: list[str], is_method: bool, rng: random.Random) -> list[str]:
+    """Return two tests that may run first: one raises an error, and one's assertion fails."""
+    claims = rng.choice(_ERRORS).format(_number(rng)), f"len({names[0]!r}) == {_number(rng)}"
+    return [
+        f"def {name}({'self' * is_method}):\n    assert {claim}"
+        for name, claim in zip(names, claims, strict=True)
+    ]
 
 
 def failing_copy(original: Function, name: str, case: str, rng: random.Random) -> str:
