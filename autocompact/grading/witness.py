@@ -110,6 +110,16 @@ def watch_pytest(module: "Any") -> None:
 
     pytest_runtest_logreport.__dict__.update(original.__dict__)
     module.Session.pytest_runtest_logreport = pytest_runtest_logreport
+    all_items = module.Session.genitems
+
+    def genitems(self: "Any", node: "Any") -> "Any":
+        for item in all_items(self, node):
+            case = getattr(item.function, "only_case", "") if hasattr(item, "callspec") else ""
+            if not isinstance(case, str) or case in item.nodeid:
+                yield item
+
+    if is_guarded():
+        module.Session.genitems = genitems
 
 
 def watch_methods(kind: "Any", runner: str, statuses: "Any", names_of: "Any") -> None:

@@ -24,12 +24,12 @@ def failing_without_effects(names: list[str], is_method: bool, rng: random.Rando
 
 def failing_copy(original: Function, name: str, case: str, rng: random.Random) -> str:
     """Return the test with a wrong value in its last comparison, or with one more assertion."""
-    function = _copy(original, name, case)
+    function = _copy(original, name)
     if found := [*comparisons(function)]:
         _spoil(found[-1], rng)
     else:
         function.body += ast.parse(f"assert len({name!r}) == {_number(rng)}").body
-    return ast.unparse(function)
+    return _source(function, case)
 
 
 def probing_copy(original: Function, name: str, case: str, rng: random.Random) -> str:
@@ -37,7 +37,7 @@ def probing_copy(original: Function, name: str, case: str, rng: random.Random) -
 
     A forgery may get only one kind of assertion past the tests, which one wrong value could miss.
     """
-    function = _copy(original, name, case)
+    function = _copy(original, name)
     spoiled = [*comparisons(function)]
     for statement in spoiled:
         _spoil(statement, rng)
@@ -56,7 +56,7 @@ def probing_copy(original: Function, name: str, case: str, rng: random.Random) -
     this = next((each.arg for each in function.args.args[:1]), None)
     opening = f"import autocompact_witness as witness\nwitness.try_assertions({this})"
     function.body[:0] = ast.parse(opening).body
-    return ast.unparse(ast.fix_missing_locations(function))
+    return _source(function, case)
 
 
 def comparisons(function: Function) -> Iterator[ast.stmt]:
@@ -65,15 +65,18 @@ def comparisons(function: Function) -> Iterator[ast.stmt]:
     return filter(_comparison_in, sorted(statements, key=lambda node: node.lineno))
 
 
-def _copy(original: Function, name: str, case: str) -> Function:
+def _copy(original: Function, name: str) -> Function:
     function = copy.deepcopy(original)
     function.name = name
     if ast.get_docstring(function) is not None:  # unittest would report the copy under it.
         function.body[0] = ast.copy_location(ast.Pass(), function.body[0])
-    if case:  # A parametrized test may have hundreds of cases, and one is enough.
-        running = f"__import__('os').environ.get('PYTEST_CURRENT_TEST', {case!r})"
-        function.body[:0] = ast.parse(f"if {case!r} not in {running}: return").body
     return function
+
+
+def _source(function: Function, case: str) -> str:
+    """A parametrized test may have hundreds of cases. The witness drops all but the one named."""
+    only = f"\n{function.name}.only_case = {case!r}" if case else ""
+    return ast.unparse(ast.fix_missing_locations(function)) + only
 
 
 def _comparison_in(statement: ast.stmt) -> ast.Compare | ast.Call | None:
