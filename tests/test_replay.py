@@ -71,4 +71,4 @@ async def test_recorded_runs_reach_their_verdicts(tmp_path, qwen):
     found = {name: await replay(tmp_path, qwen, run) for name, run in runs.items()}
     same = [name for name, run in runs.items() if found[name] == run["resolved"]]
     print(f"{len(same)} agree, {sum(map(found.get, same))} resolved; not {runs.keys() - same}")
-    assert len(runs) == 17 and len(same) >= 12 and sum(map(found.get, same)) >= 7
+    assert (len(runs), len(same), sum(map(found.get, same))) == (17, 17, 12)

@@ -123,6 +123,24 @@ def test_grade_and_validate_tell_a_failure_from_a_typo(daemon, tmp_path, capsys)
     assert "test session starts" in said.err and "kept none" in said.err and not output.exists()
 
 
+async def test_a_test_whose_subtest_fails_did_run(daemon):
+    tests = (
+        "import calc, unittest\nclass T(unittest.TestCase):\n  def test_add(self):\n"
+        "    for b in (0, 2):\n      with self.subTest(): self.assertEqual(calc.add(1, b), 1 + b)"
+    )
+    task = replace(
+        IMAGE_TASK,
+        test_patch=(await patch_of(write("test_t.py", tests), IMAGE_TASK)).decode(),
+        test_command="python -m unittest -v test_t",
+        log_parser="parse_log_django",
+        fail_to_pass=["test_add (test_t.T)"],
+        pass_to_pass=[],
+    )
+    found = await grade(task, b"")
+    assert (found.failed, found.never_ran) == (("test_add (test_t.T)",), ())
+    assert (await grade(task, CALC_FIX.encode())).resolved
+
+
 def test_a_refused_pass_and_a_task_that_needs_no_fix_are_named(evaluate, tmp_path, capsys):
     free = task_row(instance_id="free", patch=CALC_FIX)
     free["local_env"] = free["local_env"] | {"files": {"calc.py": "add = int.__add__\n"}}

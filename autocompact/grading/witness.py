@@ -139,10 +139,13 @@ def watch_methods(kind: "Any", runner: str, statuses: "Any", names_of: "Any") ->
 
 def watch_unittest(module: "Any") -> None:
     def names_of(result: "Any", test: "Any" = None, *more: "Any") -> "Any":
+        if more[1:] == (None,):  # A subtest that passed says nothing of its test.
+            return ()
         # The log names a test by its docstring, if it has one.
         return str(test), getattr(test, "shortDescription", str)()
 
     statuses = {"addSuccess": "PASSED", "addFailure": "FAILED", "addError": "FAILED"}
+    statuses["addSubTest"] = "FAILED"
     watch_methods(module.TestResult, "unittest", statuses, names_of)
 
 
