@@ -33,6 +33,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Apptainer starts slowly, and shares most of its code with bubblewrap. CI has its contract."""
+    for item in items:
+        if "apptainer" in item.name and item.path.stem not in ("test_sandbox", "test_reaping"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def qwen():
     return qwen_format("qwen3-coder")

@@ -136,7 +136,7 @@ def test_a_changed_task_is_refused_and_a_changed_price_is_not(evaluate, tmp_path
 
 
 def test_report_and_show_keep_text_as_text(evaluate, tmp_path, capsys):
-    evaluate([chat_response(bash(r"printf '\033[2J'"), SUBMIT)])
+    evaluate([chat_response(bash("true"), SUBMIT, content="\x1b[2J")])
     run = (tmp_path / "run").rename(tmp_path / "<script>")
     assert main(["report", str(run)]) == 0
     page = (run / "report.html").read_text()

@@ -272,7 +272,7 @@ def test_the_judge_s_key_goes_to_the_judge_alone(job, monkeypatch, capsys, serve
 
 
 def test_a_person_judges_at_the_terminal_and_can_leave_and_return(job):
-    job.proposals = [bash(r"printf 'seen\033[2J'"), bash("touch rejected"), "vague", SUBMIT]
+    job.proposals = [bash(r"printf 'seen\033c'"), bash("touch rejected"), "vague", SUBMIT]
 
     def sit(*lines):
         typed = "".join(f"{line}\r\n" for line in lines)
@@ -281,7 +281,7 @@ def test_a_person_judges_at_the_terminal_and_can_leave_and_return(job):
 
     first = sit("", "yes", "K", "c", "It is found.")
     assert (first.returncode, first.stdout.count("Not accepted")) == (2, 2)
-    assert "seen\\x1b[2J" in first.stdout and "\x1b" not in first.stdout
+    assert "seen\\x1bc" in first.stdout and "\x1b" not in first.stdout
     summary = ["r", "calc.py", "subtracts", ".", *["None.", "."] * 3, "Fix it.", ".", "Vague."]
     action = ["a", "edit", "calc.py", ".", "a - b", ".", "a + b", ".", "Too early."]
     assert sit(*summary, *action, "k").returncode == 0

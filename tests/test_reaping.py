@@ -72,7 +72,9 @@ async def test_sandboxes_killed_at_random(backend, daemon, qwen, tmp_path, episo
     await sandboxes(backend).environment(IMAGE_TASK)
     before, rng, found = remains(daemon), random.Random(0), []
     # Every episode fixes the fault, in a patch of its own.
-    script = Script(qwen, lambda request: (FIX, bash(f"echo {request.seed} > note"), SUBMIT))
+    script = Script(
+        qwen, lambda request: (FIX, bash(f"echo {request.seed} > note; sleep 0.3"), SUBMIT)
+    )
     runner = Runner(config, TokenPolicy(qwen, script, config.policy))
 
     async def run(member):
@@ -81,7 +83,7 @@ async def test_sandboxes_killed_at_random(backend, daemon, qwen, tmp_path, episo
     work = asyncio.create_task(for_each(range(episodes), run, 6))
     while not work.done():
         await asyncio.sleep(rng.expovariate(2))
-        for pid in rng.sample(shells := first_processes(), min(1, len(shells))):
+        for pid in [pid for pid in first_processes() if rng.random() < 0.25]:
             kill(pid)
     await work
     outcomes = [episode.outcome for episode in found]

@@ -30,7 +30,7 @@ type LogReader = Callable[[str, str], None]  # It is given a heading and a whole
 VERSION = 2  # Each grade stores it. Raise it with any change that can alter a verdict.
 _RULES = digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 # A few may be the machine's fault. A hung test is not run again, as the gold patch tells that.
-_TRIES = {None: 1, "timed out": 1, "were killed": 2, "broke their sandbox": 5}
+_TRIES = {None: 1, "timed out": 1, "were killed": 2, "broke their sandbox": 8}
 _TIMES_GOLD, _FLOOR_SECONDS = 10, 60  # The limit on the tests in training.
 # Only the index changes, and git says in its own words what the patch does.
 _RESTATE = (
@@ -162,13 +162,17 @@ class Grader:
         gold = split_patch(task.gold_patch.encode())
         if not gold and run.cut_short == "timed out":  # The task's own fault may be a hang.
             return
-        again = await self._run(task, gold, seconds)
-        if again.cut_short or (run.cut_short == "timed out" and again.seconds > seconds / 2):
-            how = again.cut_short or f"took {again.seconds:.0f} s"
-            raise InfrastructureError(
-                f"the tests {run.cut_short}, and with the gold patch they {how}. The machine is "
-                f"overloaded, or limits.test_seconds={self._timeout:g} or the sandbox is too small"
-            )
+        # It must end as often as the patch did not, or a machine that kills at random would pass.
+        for _ in range(_TRIES[run.cut_short]):
+            async with self._sandboxes.open(task, self._network) as workspace:
+                again = await self._run_in(workspace, task, gold, seconds, guarded=False)
+            if again.cut_short or (run.cut_short == "timed out" and again.seconds > seconds / 2):
+                how = again.cut_short or f"took {again.seconds:.0f} s"
+                raise InfrastructureError(
+                    f"the tests {run.cut_short}, and with the gold patch they {how}. The machine "
+                    f"is overloaded, or limits.test_seconds={self._timeout:g} or the sandbox is "
+                    "too small"
+                )
 
     async def _is_undisturbed(self, task: Task) -> bool:
         """Return whether the required tests are known to pass among the controls."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-_MOST_LOSSES = 5  # Of sandboxes at one step, on a machine that works. Then the agent is at fault.
+_MOST_LOSSES = 8  # Of sandboxes at one step, on a machine that works. Then the agent is at fault.
+_TRIAL_SECONDS = 10
 _UNREADABLE = "the agent left no work tree that can be read"
 _BROKEN = f"the agent's commands broke their sandbox {_MOST_LOSSES} times in a row"
 
@@ -109,10 +111,11 @@ class Runner:
         if self._compressor:
             await self._compressor.close()
 
-    async def try_sandbox(self, task: Task, room: int = 0) -> None:
-        """Raises InfrastructureError if this machine has no sandbox with so much free disk."""
+    async def try_sandbox(self, task: Task, room: int = 0, seconds: float = 0) -> None:
+        """Raise InfrastructureError unless a sandbox here lasts so long, and has so much disk."""
         try:
             async with self._sandboxes.open(task) as workspace:
+                await asyncio.sleep(seconds)
                 await workspace.check_room(room)
         except UserError as error:
             raise InfrastructureError(str(error)) from error
@@ -132,15 +135,17 @@ class Runner:
         """Run the agent to its end. Breaking its sandbox must not spare it a 0."""
         losses, furthest = 0, -1
         while journal.episode.reason is None:
+            began = time.monotonic()
             try:
                 if workspace := await sandbox.open(journal.episode):
                     await self._agent(journal, task).run(workspace)
                 else:
                     self._start_again(journal)
             except SandboxLost as error:
+                life = min(time.monotonic() - began, _TRIAL_SECONDS)
                 await sandbox.aclose()
-                needs_room = "disk" in str(error)
-                await self.try_sandbox(task, self._config.sandbox.memory_bytes * needs_room)
+                room = self._config.sandbox.memory_bytes if "disk" in str(error) else 0
+                await self.try_sandbox(task, room, life)  # An idle one must last as long.
                 losses = 1 if journal.episode.steps > furthest else losses + 1
                 furthest = max(furthest, journal.episode.steps)
                 ending = [Stop("sandbox_broken")] if losses == _MOST_LOSSES else []
