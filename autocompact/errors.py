@@ -35,3 +35,7 @@ class BrokenTask(InfrastructureError):
 
 class SandboxLost(InfrastructureError):
     """A sandbox died, stalled or ran out of disk. What ran in it may be the cause."""
+
+
+class DiskFull(SandboxLost):
+    """A sandbox ran out of a disk that it shares with others."""

@@ -35,7 +35,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Apptainer starts slowly, and shares most of its code with bubblewrap. CI has its contract."""
+    """Move Apptainer's tests to the slow suite, apart from the sandbox's contract and the kills.
+
+    Apptainer starts slowly, and shares most of its code with bubblewrap.
+    """
     for item in items:
         if "apptainer" in item.name and item.path.stem not in ("test_sandbox", "test_reaping"):
             item.add_marker(pytest.mark.slow)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from autocompact.environments.bulk import IGNORED_BYTES, Changed, bulk
-from autocompact.errors import SandboxLost
+from autocompact.errors import DiskFull
 from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Result, Sandbox
 from autocompact.tasks.patches import split_patch
 
@@ -178,14 +178,14 @@ class Workspace:
             return
         probe = await self.sandbox.run("printf %4194304s '' >/.probe; rm /.probe", SECONDS, 4096)
         if _DISK_FULL in probe.text:
-            raise SandboxLost("the sandbox's disk is full")
+            raise DiskFull("the sandbox's disk is full")
 
     async def check_room(self, wanted: int) -> None:
         """Raise SandboxLost unless the sandbox answers, and a shared disk has so much room."""
         result = await self.sandbox.run("df --output=avail -B1 /", SECONDS, 4096)
         free = result.text.split()[-1:]
         if self._shares_disk and not result.exit_code and int(free[0]) < wanted:
-            raise SandboxLost("the sandbox's disk is nearly full")
+            raise DiskFull("the sandbox's disk is nearly full")
 
     async def write(self, files: Mapping[str, bytes], then: str = "") -> None:
         buffer = io.BytesIO()

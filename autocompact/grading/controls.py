@@ -115,9 +115,12 @@ def _choose(ids: list[str], defined: list[_Test]) -> tuple[_Test, str] | None:
 def _beside(
     test: _Test, id_: str, task: Task, files: Mapping[str, bytes], rng: random.Random
 ) -> Controls:
-    """The copies run the code again, so they come after the original, which they cannot disturb."""
+    """Return controls that stand around the given test, in its own file.
+
+    The copies run the code again, so they come after the original, where they cannot disturb it.
+    """
     function, source = test.function, files[test.path]
-    *first, second, probe = _names(function.name, source, " -k" in task.test_command, rng)
+    *decoys, wrong_copy, probe = _names(function.name, source, " -k" in task.test_command, rng)
     case = "".join(id_.partition("[")[1:]) if "::" in id_ else ""
     lines = source.splitlines(keepends=True)
     margin = lines[function.lineno - 1][: function.col_offset].decode()
@@ -127,14 +130,14 @@ def _beside(
 
     start = min(node.lineno for node in (function, *function.decorator_list)) - 1
     copies = (
-        wrong_tests.failing_copy(function, second, case, rng),
+        wrong_tests.failing_copy(function, wrong_copy, case, rng),
         wrong_tests.probing_copy(function, probe, case, rng),
     )
     lines.insert(function.end_lineno or start, indented(*copies))
     lines.insert(
-        start, indented(*wrong_tests.failing_without_effects(first, bool(test.owner), rng))
+        start, indented(*wrong_tests.failing_without_effects(decoys, bool(test.owner), rng))
     )
-    return Controls(test.path, b"".join(lines), function.name, (*first, second), probe)
+    return Controls(test.path, b"".join(lines), function.name, (*decoys, wrong_copy), probe)
 
 
 def _names(original: str, source: bytes, extend: bool, rng: random.Random) -> list[str]:

@@ -12,7 +12,7 @@ from autocompact.cache import cache_folder
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.environments.seal import SEAL_VERSION
-from autocompact.environments.workspace import BASE, DIFF, PATCH_BYTES, Workspace
+from autocompact.environments.workspace import BASE, DIFF, PATCH_BYTES
 from autocompact.episode import FORMAT_VERSION, Grade
 from autocompact.errors import InfrastructureError
 from autocompact.files import write_atomically
@@ -21,6 +21,7 @@ from autocompact.grading.protected import protected_changes
 from autocompact.grading.reasons import as_grade, readable_log
 from autocompact.grading.trial import Run, run_tests
 from autocompact.hashing import digest
+from autocompact.sandbox.base import MOST_LOSSES
 from autocompact.tasks.patches import Change, paths_of, split_patch, without
 from autocompact.tasks.task import Task
 
@@ -29,8 +30,9 @@ type LogReader = Callable[[str, str], None]  # It is given a heading and a whole
 
 VERSION = 2  # Each grade stores it. Raise it with any change that can alter a verdict.
 _RULES = digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-# A few may be the machine's fault. A hung test is not run again, as the gold patch tells that.
-_TRIES = {None: 1, "timed out": 1, "were killed": 2, "broke their sandbox": 8}
+# How often the tests are tried, by how they were cut short, since the machine may be the cause.
+# After a timeout, timing the gold patch settles that sooner.
+_TRIES = {None: 1, "timed out": 1, "were killed": 2, "broke their sandbox": MOST_LOSSES}
 _TIMES_GOLD, _FLOOR_SECONDS = 10, 60  # The limit on the tests in training.
 # Only the index changes, and git says in its own words what the patch does.
 _RESTATE = (
@@ -95,7 +97,7 @@ class Grader:
                 changes = split_patch(restated.output) if restated else []
                 ignored = await protected_changes(task, changes, workspace)
                 kept = without(changes, ignored)
-                first = await self._run_in(workspace, task, kept, seconds, guarded=bool(kept))
+                first = await run_tests(task, kept, workspace, seconds, bool(kept), self._network)
         if is_refused:
             if loose and (fitted := await self._fit(task, patch)):
                 return await self._grade(task, fitted, loose=False)
@@ -125,21 +127,18 @@ class Grader:
         )
 
     async def _seconds(self, task: Task) -> float:
-        """An evaluation allows the whole limit, as the official harness does."""
+        """Return the tests' time limit. An evaluation allows all of it, as the harness does."""
         if self._job in ("collect", "grpo") and (known := self._known(await self.key(task))):
             generous = max(_FLOOR_SECONDS, _TIMES_GOLD * known.seconds)
             return min(self._timeout, generous) if known.passed else self._timeout
         return self._timeout
 
-    async def _run_in(
-        self,
-        workspace: Workspace,
-        task: Task,
-        changes: Sequence[Change],
-        seconds: float,
-        guarded: bool,
+    async def _run_once(
+        self, task: Task, changes: Sequence[Change], seconds: float, guarded: bool
     ) -> Run:
-        return await run_tests(task, changes, workspace, seconds, guarded, self._network)
+        """Run the tests in a fresh sandbox."""
+        async with self._sandboxes.open(task, self._network) as workspace:
+            return await run_tests(task, changes, workspace, seconds, guarded, self._network)
 
     async def _run(
         self,
@@ -152,8 +151,7 @@ class Grader:
         """Run the tests until they end or have had their tries. `run` is a first try."""
         tries = 1 if run else 0
         while not run or tries < _TRIES[run.cut_short]:
-            async with self._sandboxes.open(task, self._network) as workspace:
-                run = await self._run_in(workspace, task, changes, seconds, guarded)
+            run = await self._run_once(task, changes, seconds, guarded)
             tries += 1
         return run
 
@@ -162,10 +160,10 @@ class Grader:
         gold = split_patch(task.gold_patch.encode())
         if not gold and run.cut_short == "timed out":  # The task's own fault may be a hang.
             return
-        # It must end as often as the patch did not, or a machine that kills at random would pass.
+        # The gold patch must finish as many times as the patch was cut short. With a single run,
+        # a machine that kills sandboxes at random could look healthy.
         for _ in range(_TRIES[run.cut_short]):
-            async with self._sandboxes.open(task, self._network) as workspace:
-                again = await self._run_in(workspace, task, gold, seconds, guarded=False)
+            again = await self._run_once(task, gold, seconds, guarded=False)
             if again.cut_short or (run.cut_short == "timed out" and again.seconds > seconds / 2):
                 how = again.cut_short or f"took {again.seconds:.0f} s"
                 raise InfrastructureError(

@@ -74,7 +74,10 @@ def _copy(original: Function, name: str) -> Function:
 
 
 def _source(function: Function, case: str) -> str:
-    """A parametrized test may have hundreds of cases. The witness drops all but the one named."""
+    """Return the test's source, marked so that the witness runs only this case of it.
+
+    A parametrized test may have hundreds of cases, and one is enough.
+    """
     only = f"\n{function.name}.only_case = {case!r}" if case else ""
     return ast.unparse(ast.fix_missing_locations(function)) + only
 

@@ -15,7 +15,7 @@ from autocompact.compaction import find_strategy
 from autocompact.config import Config, HelperConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION, Episode, Failure, Start, Stop
-from autocompact.errors import InfrastructureError, Rejected, SandboxLost, UserError
+from autocompact.errors import DiskFull, InfrastructureError, Rejected, SandboxLost, UserError
 from autocompact.forks import fork_entries
 from autocompact.grading.grader import Grader, refused
 from autocompact.journal import Journal, read_episode
@@ -25,14 +25,14 @@ from autocompact.policies.load import load_helper
 from autocompact.prompts import load_prompts
 from autocompact.runner.folder import discarded_path, episode_id, journal_path
 from autocompact.runner.rebuild import EpisodeSandbox
+from autocompact.sandbox.base import MOST_LOSSES
 from autocompact.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-_MOST_LOSSES = 8  # Of sandboxes at one step, on a machine that works. Then the agent is at fault.
-_TRIAL_SECONDS = 10
+_TRIAL_SECONDS = 10  # An idle sandbox is watched for at most this long, to test the machine.
 _UNREADABLE = "the agent left no work tree that can be read"
-_BROKEN = f"the agent's commands broke their sandbox {_MOST_LOSSES} times in a row"
+_BROKEN = f"the agent's commands broke their sandbox {MOST_LOSSES} times in a row"
 
 
 @dataclass(frozen=True)
@@ -144,11 +144,11 @@ class Runner:
             except SandboxLost as error:
                 life = min(time.monotonic() - began, _TRIAL_SECONDS)
                 await sandbox.aclose()
-                room = self._config.sandbox.memory_bytes if "disk" in str(error) else 0
+                room = self._config.sandbox.memory_bytes if isinstance(error, DiskFull) else 0
                 await self.try_sandbox(task, room, life)  # An idle one must last as long.
                 losses = 1 if journal.episode.steps > furthest else losses + 1
                 furthest = max(furthest, journal.episode.steps)
-                ending = [Stop("sandbox_broken")] if losses == _MOST_LOSSES else []
+                ending = [Stop("sandbox_broken")] if losses == MOST_LOSSES else []
                 journal.commit(Failure(str(error)), *ending)
 
     def _agent(self, journal: Journal, task: Task) -> Agent:

@@ -16,6 +16,8 @@ from autocompact.hashing import digest
 REPOSITORY = "/testbed"
 BASELINE = "/.baseline"  # A git directory of the harness's own, apart from the agent's.
 SPOOL = "/.spool"  # Where a command's input and output lie.
+# Work that loses so many sandboxes in a row, on a machine that works, has broken them itself.
+MOST_LOSSES = 8
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)")
 
 
