@@ -37,6 +37,7 @@ from benchmarks.sandbox import daemon, images
 
 PROJECTS = {"episodes": "sympy", "episodes_small": "pallets", "episodes_large": "django"}
 _AT_ONCE = 6
+_WINDOW = 10**6  # So large that neither side compacts.
 _READING = 0.47  # Of the recorded runs' commands.
 
 
@@ -83,7 +84,7 @@ def _compare(case: str, files: list[str], folder: Path) -> Line:
     Sandboxes(Config()).prepare(tasks[0])
     with serving(scripts) as url:
         peer, policy = _Peer(url, image, folder), PolicyConfig("chat", "scripted", url)
-        context, limits = ContextConfig("none", 10**6), LimitsConfig(steps=1000)
+        context, limits = ContextConfig("none", _WINDOW), LimitsConfig(steps=1000)
         settings: dict[str, Any] = {"policy": policy, "context": context, "limits": limits}
         began = time.perf_counter()
         episodes = asyncio.run(
@@ -115,17 +116,19 @@ class _Peer:
     """As its batch runner for SWE-bench works: a thread for each episode, and one save."""
 
     def __init__(self, url: str, image: str, folder: Path) -> None:
+        import litellm
         from minisweagent.agents.default import DefaultAgent
         from minisweagent.config import get_config_from_spec
         from minisweagent.environments.docker import DockerEnvironment
         from minisweagent.models.litellm_model import LitellmModel
 
+        litellm.suppress_debug_info = True  # It would print a line among the results at each turn.
         logging.getLogger("minisweagent").setLevel(logging.WARNING)
         stock, access = get_config_from_spec("swebench"), {"api_base": url, "api_key": "none"}
         model = stock["model"] | {"model_name": "openai/scripted", "cost_tracking": "ignore_errors"}
         self._folder, self._api = folder, docker.from_env().api
         self._start = lambda: DefaultAgent(
-            LitellmModel(**model | {"model_kwargs": access}),
+            LitellmModel(**model | {"model_kwargs": access, "context_window": _WINDOW}),
             DockerEnvironment(image=image, cwd="/testbed", interpreter=["bash", "-c"]),
             **stock["agent"],
         )
