@@ -1,82 +1,41 @@
 """The command line. A command imports what it needs itself, so that `--help` is quick."""
 
 import argparse
-import hashlib
 import logging
 import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autocompact import stopping
+import autocompact
 from autocompact.errors import Interrupted, UserError
+from autocompact.utils import stopping
 
 if TYPE_CHECKING:
     from autocompact.config import Config
-    from autocompact.recipe import Job
 
 log = logging.getLogger("autocompact")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from autocompact.jobs.checks import check_installed
-    from autocompact.jobs.plan import plan_recipe
-
-    path, jobs = _recipe(arguments, arguments.dry_run)
     if arguments.dry_run:
-        _dry_run(jobs, plan_recipe(jobs))
+        from autocompact.jobs.plan import dry_run
+        from autocompact.jobs.run import load_checked
+
+        print(dry_run(load_checked(arguments.recipe, arguments.overrides, dry_run=True)[1]), end="")
         return
-    check_installed(jobs)
-    for line in plan_recipe(jobs):
-        log.info(line)
-
-    from autocompact.jobs.run import run_recipe
-    from autocompact.report.findings import findings, headlines
-    from autocompact.report.terminal import arms_summary
-
-    # Under `ray job submit` this may be the head node's copy, not the one that the user edited.
-    source = f"{path.absolute()} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
-    report = run_recipe(jobs, source)
-    if arms := report.runs[0].arms:
-        print(arms_summary(arms))
-    for line in (*findings(report.comparison), *headlines(report.runs[0])):
-        print(line)
-    print(f"Report: {jobs[-1].config.out}/report.html")
-
-
-def _recipe(arguments: argparse.Namespace, dry_run: bool = False) -> tuple[Path, list[Job]]:
-    from autocompact.files import find
-    from autocompact.jobs.checks import check_recipe
-    from autocompact.recipe import load_recipe
-
-    path = find(arguments.recipe, "recipes", ".yaml")
-    jobs = load_recipe(path, arguments.overrides)
-    check_recipe(jobs, dry_run)
-    return path, jobs
-
-
-def _dry_run(jobs: list[Job], notes: list[str]) -> None:
-    import msgspec
-
-    from autocompact.collect.estimate import estimate
-
-    for config in (job.config for job in jobs):
-        if config.job == "collect" and config.judge.kind == "model":
-            notes += estimate(config)
-    print("---\n".join(msgspec.yaml.encode(job.config).decode() for job in jobs), end="")
-    for note in notes:
-        print(f"# {' '.join(note.split())}")
+    finished = autocompact.run(arguments.recipe, *arguments.overrides)
+    print(*filter(None, [finished.describe(), f"Report: {finished.path}/report.html"]), sep="\n")
 
 
 def doctor(arguments: argparse.Namespace) -> None:
-    from autocompact.jobs.checks import check_installed
     from autocompact.jobs.doctor import examine
     from autocompact.jobs.plan import plan_recipe
+    from autocompact.jobs.run import load_checked
 
-    _, jobs = _recipe(arguments)
+    _, jobs = load_checked(arguments.recipe, arguments.overrides)
     if len(jobs) > 1:
         raise UserError("the doctor takes a recipe without stages")
-    check_installed(jobs)
     for line in plan_recipe(jobs):
         print(line)
     failed = []
@@ -88,9 +47,9 @@ def doctor(arguments: argparse.Namespace) -> None:
 
 
 def submit(arguments: argparse.Namespace) -> None:
-    from autocompact.files import find
     from autocompact.jobs.checks import require
-    from autocompact.recipe import load_recipe
+    from autocompact.jobs.recipe import load_recipe
+    from autocompact.utils.files import find
 
     # The paths in it are the cluster's, so only its keys can be checked here.
     load_recipe(find(arguments.recipe, "recipes", ".yaml"), arguments.overrides)
@@ -132,7 +91,7 @@ def validate(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace) -> Config:
-    from autocompact.recipe import load_settings
+    from autocompact.jobs.recipe import load_settings
     from autocompact.tasks.load import check_excluded
 
     config = load_settings(arguments.tasks, arguments.overrides)
@@ -157,9 +116,9 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def show(arguments: argparse.Namespace) -> None:
+    from autocompact.records.folder import find_episode
     from autocompact.report.results import read_results
     from autocompact.report.terminal import arms_summary, episode_list, transcript
-    from autocompact.runner.folder import find_episode
 
     if arguments.episode is None:
         results = read_results(arguments.run)
@@ -281,7 +240,7 @@ def main(words: list[str] | None = None) -> int:
         os.environ.setdefault("TQDM_MININTERVAL", "10")
     try:
         with stopping.handling_signals():
-            arguments.handler(arguments)
+            stopping.blocking(lambda: arguments.handler(arguments))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:

@@ -1,12 +1,12 @@
 """The records: an episode is its journal, and its state is what the entries add up to."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from compression import zstd
+from compression.zstd import CompressionParameter, ZstdDict
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import Struct
-
-from autocompact.deltas import with_delta
 
 FORMAT_VERSION = 1
 CUT_OFF = "Your reply was cut off at the token limit, so nothing ran. Write a shorter one."
@@ -173,6 +173,7 @@ class Grade(Record, frozen=True):
     never_ran: tuple[tuple[str, str], ...] = ()  # Of `failed`, each with the nearest id that ran.
     forged: bool = False  # The tests seem to pass, but the controls or the witness disagree.
     timed_out: float | None = None  # `limits.test_seconds`, if the tests took too long.
+    score: float | None = None  # Partial credit from your own grader, for your own reward to use.
 
     def is_final(self, test_seconds: float) -> bool:
         """Return whether the grade stands under that limit."""
@@ -180,8 +181,8 @@ class Grade(Record, frozen=True):
 
     @property
     def scores(self) -> dict[str, float]:
-        both = {"exact_match": self.exact_match, "f1": self.f1}
-        return {name: score for name, score in both.items() if score is not None}
+        found = {"exact_match": self.exact_match, "f1": self.f1, "score": self.score}
+        return {name: score for name, score in found.items() if score is not None}
 
 
 class Interim(Record, frozen=True):
@@ -401,3 +402,45 @@ def split_turns(context: Sequence[Message]) -> tuple[list[Message], list[list[Me
             turns.append([])
         (turns[-1] if turns else opening).append(message)
     return opening, turns
+
+
+WORTH_BYTES = 4096  # After a smaller patch, the next one is stored whole.
+_OPTIONS: dict[int, int] = {
+    CompressionParameter.window_log: 27,  # It spans two patches of the largest size.
+    CompressionParameter.enable_long_distance_matching: 1,
+}
+
+
+def delta_between(before: bytes, after: bytes) -> bytes:
+    return zstd.compress(after, options=_OPTIONS, zstd_dict=ZstdDict(before, is_raw=True).as_prefix)
+
+
+def with_delta(before: bytes, delta: bytes) -> bytes:
+    return zstd.decompress(delta, ZstdDict(before, is_raw=True).as_prefix)
+
+
+def calls_compact(reply: Message) -> bool:
+    return any(call.name == "compact" for call in reply.calls)
+
+
+def only_compacts(reply: Message) -> bool:
+    return {call.name for call in reply.calls} == {"compact"}
+
+
+def kind_of(exchange: Exchange) -> ReviewPoint | None:
+    """What a reply teaches about compaction."""
+    if exchange.call.purpose == "summary":
+        return "summary"
+    if calls_compact(exchange.reply):
+        return "trigger"
+    return "continuation" if exchange.review and exchange.review.point == "continuation" else None
+
+
+def spelled(message: Message) -> str:
+    """A message's reasoning, text and calls, for people to read."""
+    calls = [
+        f"{call.name}({', '.join(f'{key}={value!r}' for key, value in call.arguments.items())})"
+        for call in message.calls
+    ]
+    thought = message.reasoning and f"[reasoning]\n{message.reasoning}\n[end of reasoning]"
+    return "\n".join(filter(None, [thought, message.content, *calls]))

@@ -15,12 +15,12 @@ from typing import Any
 
 from autocompact.config import Config, ContextConfig, GrpoConfig, LearnerConfig
 from autocompact.episode import FORMAT_VERSION, Call, Episode, Grade, Message, Start, Stop, Usage
-from autocompact.policies.tokens import Piece, Request
-from autocompact.runner.runner import Attempt
-from autocompact.tasks.practice import practice_task
-from autocompact.train.batch import Batch
-from autocompact.train.checkpoints import Checkpoints
-from autocompact.train.grpo import Grpo
+from autocompact.models.tokens import Generation, Request
+from autocompact.practice.tasks import practice_task
+from autocompact.rl.batch import Batch
+from autocompact.rollout.runner import Attempt
+from autocompact.trainer.checkpoints import Checkpoints
+from autocompact.trainer.grpo import Grpo
 from benchmarks import Line, line
 from benchmarks.recorded import recorded
 
@@ -73,8 +73,8 @@ class _Cluster:
         call = Call("action", [], 0, "stop", Usage(1, 1), 0, prompt_ids=[0])
         return Episode(start, [reply, call, Stop("submitted"), Grade(draw.random() < 0.4)])
 
-    async def sample(self, request: Request) -> Piece:
-        return Piece([1], [0], self._version)
+    async def sample(self, request: Request) -> Generation:
+        return Generation([1], [0], self._version)
 
     def update(self, batch: Batch) -> dict[str, float | None]:
         self._loop.spent = fmean(self._turns)
@@ -105,7 +105,7 @@ def simulate(staleness: int, steps: int = _STEPS) -> tuple[float, float, float]:
         loop: Any = runner.get_loop()
         cluster, tasks = _Cluster(loop), [practice_task("train", n) for n in range(500)]
         checkpoints = Checkpoints(Path(out), cluster.learner, LearnerConfig(), lambda _: None)
-        runner.run(Grpo(config, tasks, cluster, checkpoints).train())
+        runner.run(Grpo(config, grpo, tasks, cluster, checkpoints).train())
         stalest = max(step["staleness"] for step in checkpoints.progress.metrics)
         return loop.time(), 1 - cluster.busy / loop.time(), stalest
 

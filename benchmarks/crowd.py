@@ -14,7 +14,7 @@ from typing import Any
 
 from autocompact.config import Config, PolicyConfig, SandboxConfig
 from autocompact.environments.sandboxes import Sandboxes
-from autocompact.policies.chat import ChatPolicy
+from autocompact.models.chat import ChatPolicy
 from autocompact.tasks.rows import task_from_row
 from benchmarks import Line, from_tests, line
 from benchmarks.endpoint import serving, statement

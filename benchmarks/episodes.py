@@ -25,9 +25,9 @@ from autocompact.config import Config, ContextConfig, LimitsConfig, PolicyConfig
 from autocompact.environments.host import host_parts
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Episode, Grade
-from autocompact.grading.grader import Grader
-from autocompact.policies.load import load_policy
-from autocompact.runner.runner import Attempt, Runner
+from autocompact.grading.grader import Grading
+from autocompact.models.load import load_policy
+from autocompact.rollout.runner import Attempt, Runner
 from autocompact.tasks.rows import task_from_row
 from autocompact.tasks.task import Task
 from benchmarks import Line, from_tests, line
@@ -104,7 +104,7 @@ def _compare(case: str, files: list[str], folder: Path) -> Line:
 async def play(config: Config, tasks: Sequence[Task]) -> list[Episode]:
     policy = load_policy(config)
     runner, attempts = Runner(config, policy), [Attempt("arm", t.id, t, 0, 0) for t in tasks]
-    with patch.object(Grader, "grade", AsyncMock(return_value=Grade(False))):
+    with patch.object(Grading, "grade", AsyncMock(return_value=Grade(False))):
         episodes = await asyncio.gather(*map(runner.run, attempts))
     await policy.close()
     if failed := [e for e in episodes if e.reason != "submitted" or e.failures]:

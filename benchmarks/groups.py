@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import mean
 
-from autocompact.train.batch import Batch, Row
+from autocompact.rl.batch import Batch, Sample
 from benchmarks.recorded import Lengths, recorded
 
 _SUMMARY, _RESERVE, _LONGEST = 600, 3000, 4096  # The last bounds a reply, and an observation.
@@ -30,12 +30,12 @@ def make_batch(workload: Workload, vocabulary: int) -> Batch:
     opening = tokens(prefix)
     for member, run in enumerate(draw.sample(runs, workload.episodes)):
         for pieces in _segments(run, prefix, workload):
-            ids, weights = [*opening], [0.0] * len(opening)
+            ids, mask = [*opening], [0] * len(opening)
             for count, trained in pieces:
                 ids += tokens(count)
-                weights += [trained * (-1.0) ** member] * (len(ids) - len(weights))
-            rows.append(Row(ids, weights))
-    return Batch(rows, sum(weight != 0 for row in rows for weight in row.weights), 0.0)
+                mask += [int(trained)] * (len(ids) - len(mask))
+            rows.append(Sample(ids, mask, advantage=(-1.0) ** member))
+    return Batch(rows, sum(sum(row.loss_mask) for row in rows), 0.0)
 
 
 def _segments(run: Lengths, prefix: int, workload: Workload) -> Iterator[list[tuple[int, bool]]]:

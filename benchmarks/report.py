@@ -30,8 +30,8 @@ from autocompact.episode import (
     Usage,
     View,
 )
-from autocompact.journal import Journal
-from autocompact.runner.folder import episode_id, journal_path, record_manifest
+from autocompact.records.folder import episode_id, journal_path, record_manifest
+from autocompact.records.journal import Journal
 from benchmarks import Line, from_tests, line
 
 browsers = from_tests("browser")

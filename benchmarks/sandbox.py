@@ -19,11 +19,11 @@ from unittest.mock import patch
 
 import docker
 
-from autocompact.agent.tools import bash
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
-from autocompact.grading.grader import Grader
+from autocompact.grading.grader import Grading
 from autocompact.tasks.rows import task_from_row
+from autocompact.tools.built_in import bash
 from benchmarks import ROOT, Line, from_tests, line
 
 images = from_tests("images")
@@ -96,7 +96,7 @@ async def _measure() -> list[dict[str, Any]]:
         return output
 
     async def our_grade() -> object:
-        return (await Grader(Config(), sandboxes).grade(task, task.gold_patch.encode())).resolved
+        return (await Grading(Config(), sandboxes).grade(task, task.gold_patch.encode())).resolved
 
     def their_grade() -> object:
         spec = make_test_spec(row | {"repo": "", "version": ""})

@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import median
 
 from autocompact.episode import FORMAT_VERSION, Start
-from autocompact.files import find
-from autocompact.journal import Journal
-from autocompact.recipe import load_recipe
-from autocompact.runner.folder import episode_id, journal_path, record_manifest
-from autocompact.runner.identity import identity
+from autocompact.jobs.identity import identity
+from autocompact.jobs.recipe import load_recipe
+from autocompact.records.folder import episode_id, journal_path, record_manifest
+from autocompact.records.journal import Journal
 from autocompact.tasks.load import load_tasks
+from autocompact.utils.files import find
 from benchmarks import Line, line
 from benchmarks.report import Writer, command
 

@@ -14,16 +14,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from autocompact.agent.loop import Agent
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import Scaffold, tool_schemas
 from autocompact.config import Config, ContextConfig, HelperConfig, LimitsConfig
 from autocompact.environments.workspace import Workspace
 from autocompact.episode import FORMAT_VERSION, Message, Start, ToolCall
-from autocompact.journal import Journal
-from autocompact.policies.helper import Helper
-from autocompact.policies.tokens import Piece, Request, TokenPolicy
-from autocompact.prompts import load_prompts
+from autocompact.models.helper import Helper
+from autocompact.models.tokens import Generation, Request, TokenPolicy
+from autocompact.records.journal import Journal
 from autocompact.sandbox.base import Result
+from autocompact.tasks.task import InlineFiles, Task
 from benchmarks import Line, from_tests, line
 from benchmarks.recorded import recorded
 
@@ -54,13 +53,13 @@ class _World:
         self._start = length - sum(map(sum, sizes)) * _TIMED_TURNS // len(sizes) // 2
         self.times: list[float] = []
 
-    async def sample(self, request: Request) -> Piece:
+    async def sample(self, request: Request) -> Generation:
         if len(request.prompt) < self._start:
             ids, self._result = next(self._turns)
         else:
             self.times.append(time.perf_counter())
             ids, self._result = self._timed.pop() if self._timed else (self._submit, Result(b"", 0))
-        return Piece(ids, [-0.5] * len(ids))
+        return Generation(ids, [-0.5] * len(ids))
 
     async def run(
         self, command: str, timeout: float, limit: int, stdin: bytes = b"", piped: bool = False
@@ -81,8 +80,8 @@ def measure(case: str) -> Line:
         with tempfile.TemporaryDirectory() as folder:
             start = Start(FORMAT_VERSION, "arm/task.0", "task", "arm", 0, 0, tools)
             journal, helper = Journal(Path(folder, "j"), start), Helper(policy, HelperConfig(), "")
-            agent = Agent(config, load_prompts(config), journal, "Fix it.", policy, helper)
-            asyncio.run(agent.run(Workspace(world)))
+            task = Task("task", "Fix it.", InlineFiles({}))
+            asyncio.run(Scaffold(config).play(journal, task, Workspace(world), policy, helper))
         ours += [later - earlier for earlier, later in pairwise(world.times)]
         for exchange in journal.episode.exchanges[-_TIMED_TURNS::4]:
             messages = [m.as_chat() for m in journal.episode.resolve(exchange.call.context)]

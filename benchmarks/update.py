@@ -19,10 +19,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from autocompact.train.batch import Batch
-from autocompact.train.packing import pack
-from autocompact.train.route import compile_layers, speed_up
-from autocompact.train.update import UpdateStep
+from autocompact.rl.batch import Batch
+from autocompact.trainer.packing import pack
+from autocompact.trainer.route import compile_layers, speed_up
+from autocompact.trainer.update import UpdateStep
 from benchmarks import ROOT, Line, line
 from benchmarks.groups import Workload, make_batch
 
@@ -77,9 +77,9 @@ def stock(model: Any, switches: bool = False) -> Work:
         compile_layers(model)
 
     def work(batch: Batch) -> None:
-        for row in batch.rows:
+        for row in batch.samples:
             ids = torch.tensor([row.ids], device=model.device)
-            weights = torch.tensor(row.weights[1:], device=model.device)
+            weights = row.advantage * torch.tensor(row.loss_mask[1:], device=model.device)
             # Whole logits of the longest rows fit on no GPU, so there it keeps the trained ones.
             at = weights.nonzero()[:, 0] if len(row.ids) > PASS_TOKENS else None
             with sdpa_kernel(kernel):
@@ -109,7 +109,7 @@ def _on_cpu(case: str) -> Line:
     seconds, gradients = [], []
     for side in (ours, stock):
         work = side(own := copy.deepcopy(model))
-        work(replace(batch, rows=batch.rows[-1:]))
+        work(replace(batch, samples=batch.samples[-1:]))
         seconds.append(_time(own, work, batch))
         gradients.append(_gradient(own))
     return line(case, *seconds, gradient_error=_error(*gradients), **_describe(batch))
@@ -214,8 +214,8 @@ def _error(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> floa
 
 
 def _describe(batch: Batch) -> Line:
-    tokens = sum(len(row.ids) for row in batch.rows)
-    return {"segments": len(batch.rows), "tokens": tokens, "trained": batch.tokens / tokens}
+    tokens = sum(len(row.ids) for row in batch.samples)
+    return {"segments": len(batch.samples), "tokens": tokens, "trained": batch.tokens / tokens}
 
 
 def _useful_operations(shape: dict[str, Any], batch: Batch) -> float:
@@ -227,7 +227,7 @@ def _useful_operations(shape: dict[str, Any], batch: Batch) -> float:
     weights = hidden * (
         2 * heads + 2 * shape["num_key_value_heads"] * shape["head_dim"] + 3 * inner
     )
-    rows = sorted(batch.rows, key=lambda row: row.ids)
+    rows = sorted(batch.samples, key=lambda row: row.ids)
     positions = pack(rows, torch.device("cpu")).positions
     layer = 6 * weights * positions.numel() + 12 * heads * int(positions.sum())
     return float(

@@ -20,7 +20,7 @@ from vocabulary import qwen_format
 
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
-from autocompact.formats.load import load_format
+from autocompact.models.formats.load import load_format
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 settings.register_profile(

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from autocompact.train.batch import Batch, Row
+from autocompact.rl.batch import Batch, Sample
 
 
 def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2, kl=0.0):
@@ -18,21 +18,21 @@ def random_batch(seed, rows=5, temperature=0.7, learning_rate=1e-2, kl=0.0):
             known = rng.choice(made).ids[: rng.randint(1, length)]
             ids[: len(known)] = known
         logprobs = [rng.uniform(-7, -2) * flag for flag in sampled]
-        made.append(Row(ids, [advantage * flag for flag in sampled], logprobs, sampled, sampled))
-    return Batch(made, sum(sum(row.current) for row in made) + 3, learning_rate, temperature, kl)
+        made.append(Sample(ids, sampled, logprobs, advantage, on_policy=sampled))
+    return Batch(made, sum(sum(row.on_policy) for row in made) + 3, learning_rate, temperature, kl)
 
 
 def exact_gradient(model, batch, reference=None):
     """The loss, its gradient, and each token's ratio. One forward pass for every token."""
     model.eval().zero_grad()
     loss, ratios = 0, []
-    for row in batch.rows:
-        for place, advantage in enumerate(row.weights):
-            if advantage:
+    for row in batch.samples:
+        for place, is_trained in enumerate(row.loss_mask):
+            if is_trained:
                 logits = model(torch.tensor([row.ids[:place]])).logits[0, -1]
                 logprob = (logits / batch.temperature).log_softmax(-1)[row.ids[place]]
                 ratios.append(math.exp(logprob.item() - row.logprobs[place]))
-                loss = loss - advantage * min(ratios[-1], 2) * logprob / batch.tokens
+                loss = loss - row.advantage * min(ratios[-1], 2) * logprob / batch.tokens
                 if reference:
                     logits = (
                         reference.eval()(torch.tensor([row.ids[:place]])).logits[0, -1].detach()

@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from autocompact.formats.chat import ChatFormat
+from autocompact.models.formats.chat import ChatFormat
 
 THINK, CALL = "<think> </think>", "<tool_call> </tool_call> <tool_response> </tool_response>"
 # The first token of each is the tokenizer's end token.

@@ -16,9 +16,9 @@ from support import ROOT, needs, shared
 
 from autocompact.config import TasksConfig
 from autocompact.environments.host import host_parts
-from autocompact.files import read_rows
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.rows import task_from_row
+from autocompact.utils.files import read_rows
 
 PARTS = ROOT / ".venv/images"  # launch/setup-tests.sh makes them.
 CALC_IMAGE = "team/calc:latest"

@@ -9,7 +9,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsNon
 from openai.types.responses import Response
 from openai.types.responses.response_create_params import ResponseCreateParamsNonStreaming
 
-from autocompact.collect.protocol import SUMMARY_PARTS
+from autocompact.annotation.protocol import SUMMARY_PARTS
 
 APIS = ["responses", "chat"]
 REASON = "SECRET REASON"

@@ -28,7 +28,6 @@ from support import (
     bash,
     chat_response,
     logprobs_of,
-    make_config,
     read_json,
     read_lines,
     running,
@@ -40,17 +39,18 @@ from support import (
 from test_released import RELEASES, resume_grpo, unpack
 from transformers import AutoModelForCausalLM
 
-from autocompact import files
 from autocompact.cli import main
+from autocompact.cluster.connection import join_cluster
+from autocompact.cluster.nodes import live_nodes
+from autocompact.config import ClusterConfig
 from autocompact.errors import Interrupted
-from autocompact.policies.tokens import Request
-from autocompact.recipe import load_recipe
-from autocompact.runner.cluster import join_cluster
-from autocompact.runner.folder import read_episodes
-from autocompact.runner.nodes import live_nodes
+from autocompact.jobs.recipe import load_recipe
+from autocompact.models.tokens import Request
+from autocompact.records.folder import read_episodes
 from autocompact.sandbox.shell import START
 from autocompact.tasks.load import load_tasks
-from autocompact.train.resuming import saved_checkpoints
+from autocompact.trainer.resuming import saved_checkpoints
+from autocompact.utils import files
 
 SMALL = ["cluster={device: cpu, learner_nodes: 2, learner_gpus: 1, sampler_gpus: 1}"]
 SMALL += ["cluster={tensor_parallel: 1, episode_workers: 2}"]
@@ -269,8 +269,8 @@ def finish_and_check(run):
 async def test_replicas_keep_their_episodes_drop_their_caches_and_are_replaced(tmp_path):
     words = [*PRACTICE, *SMALL, "cluster={learner_nodes: 1, sampler_gpus: 2}", f"out={tmp_path}"]
     config = load_recipe(ROOT / "recipes/grpo_swegym.yaml", words)[0].config
-    join_cluster(config)
-    from autocompact.train.cluster.runtime import RayRuntime
+    join_cluster(config.cluster)
+    from autocompact.cluster.runtime import RayRuntime
 
     runtime = await asyncio.to_thread(RayRuntime, config, load_tasks(config.tasks))
 
@@ -334,7 +334,7 @@ def test_images_are_spread_and_a_dead_daemon_node_or_silent_worker_costs_no_epis
         assert main([*words, f"out={tmp_path / name}"]) == 0
         assert [episode.outcome for episode in read_episodes(tmp_path / name)] == ["resolved"] * 8
 
-    join_cluster(make_config("", policy={"backend": "chat"}, cluster={"device": "cpu"}))
+    join_cluster(ClusterConfig(device="cpu"))
     with ExitStack() as stack:
         daemons = [stack.enter_context(own_daemon()) for _ in range(3)]
         build_calc(maker := daemons.pop())

@@ -23,16 +23,17 @@ from support import (
 from test_acon import Models, code_task
 from transformers import AutoModelForCausalLM
 
+from autocompact.annotation.protocol import SUMMARY_PARTS
 from autocompact.cli import main
-from autocompact.collect.protocol import SUMMARY_PARTS
+from autocompact.cluster.connection import join_cluster
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
-from autocompact.runner.cluster import join_cluster
-from autocompact.runner.folder import read_episodes
-from autocompact.train.batch import Batch, Row
-from autocompact.train.learner import LocalLearner, trainable
-from autocompact.train.lora import merged_weights
-from autocompact.train.shards import load_state
+from autocompact.jobs.training import learner_setup
+from autocompact.records.folder import read_episodes
+from autocompact.rl.batch import Batch, Sample
+from autocompact.trainer.learner import LocalLearner, trainable
+from autocompact.trainer.lora import merged_weights
+from autocompact.trainer.shards import load_state
 
 CLUSTER = "cluster={device: cpu, learner_nodes: 1, learner_gpus: 2, sampler_gpus: 1}"
 ON_RAY = ["runtime=ray", CLUSTER, "cluster={tensor_parallel: 1, episode_workers: 2}"]
@@ -51,10 +52,10 @@ def ray_learner(folder, nodes, gpus, bf16=False, **settings):
     cluster["bf16"] = bf16
     policy = {"model": str(folder / "start")}
     config = make_config(folder, job="grpo", cluster=cluster, policy=policy, **settings)
-    join_cluster(config)
-    from autocompact.train.cluster.learner import RayLearner
+    join_cluster(config.cluster)
+    from autocompact.cluster.learner import RayLearner
 
-    return closing(RayLearner(config))
+    return closing(RayLearner(learner_setup(config), config.cluster))
 
 
 def assert_same_weights(folder, model):
@@ -66,7 +67,7 @@ def in_small_chunks(ranks):
     """So that the ranks have unequal numbers of them."""
 
     def shrink(_):
-        from autocompact.train import head
+        from autocompact.trainer import head
 
         head._CHUNK_LOGITS = 3 * 32
 
@@ -94,7 +95,7 @@ def test_two_zero3_ranks_match_one_process_and_resume_exactly(tmp_path):
             assert result == pytest.approx(local.update(random_batch(seed)), rel=1e-3)
         ranks.export(tmp_path / "unbroken")
         with pytest.raises(UserError, match="not finite"):
-            ranks.update(Batch([Row([1, 2], [0, math.nan])], 1, 1))
+            ranks.update(Batch([Sample([1, 2], [0, 1], advantage=math.nan)], 1, 1))
     with ray_learner(tmp_path, 1, 2, learner=learner) as resumed:
         in_small_chunks(resumed)
         resumed.restore(tmp_path)

@@ -27,10 +27,10 @@ from transformers import AutoModelForCausalLM
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
 from autocompact.errors import UserError
-from autocompact.policies.served import ServedSampler
-from autocompact.policies.tokens import Request
-from autocompact.policies.vllm import VllmSampler
-from autocompact.runner.folder import read_episodes
+from autocompact.models.served import ServedSampler
+from autocompact.models.tokens import Request
+from autocompact.models.vllm import VllmSampler
+from autocompact.records.folder import read_episodes
 
 WINDOW = 400
 ON_CPU = [*PRACTICE, "policy.backend=vllm", "cluster={device: cpu, tensor_parallel: 1}"]

@@ -128,7 +128,7 @@ class OpenAiResponses(Provider):
         number, summary = len(self.sent), [{"type": "summary_text", "text": THOUGHT}]
         output = [{"type": "reasoning", "id": f"rs_{number}", "summary": summary}]
         if "reasoning.encrypted_content" in self.requests[-1].get("include", ()):
-            output[0]["encrypted_content"] = f"sealed {number}"
+            output[0]["encrypted_content"] = f"sanitized {number}"
         if text:
             content = [{"type": "output_text", "text": text, "annotations": []}]
             output += [{"type": "message", "id": f"ms_{number}", "role": "assistant"}]
@@ -250,7 +250,9 @@ class OpenRouter(Provider):
             require(reply.get("reasoning_details", issued[0]) in issued, "reasoning was changed")
 
     def message(self, text, calls):
-        details = [{"type": "reasoning.encrypted", "data": f"sealed {len(self.sent)}", "index": 0}]
+        details = [
+            {"type": "reasoning.encrypted", "data": f"sanitized {len(self.sent)}", "index": 0}
+        ]
         return super().message(text, calls) | {"reasoning": THOUGHT, "reasoning_details": details}
 
 

@@ -55,7 +55,7 @@ def is_midway(run):
 
 def store(folder):
     from autocompact.config import PolicyConfig
-    from autocompact.formats.load import load_format
+    from autocompact.models.formats.load import load_format
 
     tokenizer = load_format(PolicyConfig(model="practice_base")).tokenizer
     tiny_model(moe=True, vocabulary=len(tokenizer)).save_pretrained(folder / "tiny")

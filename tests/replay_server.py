@@ -8,8 +8,8 @@ from support import COMPACT, SUBMIT, Script, chat_response
 from test_real_tasks import local_task
 from test_replay import recorded_runs, replies
 
+from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.episode import ToolCall
-from autocompact.prompts import SUMMARY_HEADING
 
 # About 300 tokens, where the recipes allow 2,048.
 SUMMARY = f"{SUMMARY_HEADING}\n" + "I have read setup.py, and ruled it out. " * 25 + "Next: test."

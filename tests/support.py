@@ -14,18 +14,20 @@ import msgspec
 import psutil
 import pytest
 
-from autocompact.agent import tools
 from autocompact.cli import main
 from autocompact.config import Config
+from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Message, ToolCall
-from autocompact.grading import grader
-from autocompact.grading.grader import Grader
-from autocompact.policies.tokens import Piece, TokenPolicy
-from autocompact.prompts import SUMMARY_HEADING
-from autocompact.runner.folder import read_episodes
-from autocompact.runner.runner import Attempt, Runner
+from autocompact.grading import hidden_tests
+from autocompact.grading.grader import Grading
+from autocompact.models.tokens import Generation, TokenPolicy
+from autocompact.records.folder import read_episodes
+from autocompact.rl.rewards import load_shaping, reward_of
+from autocompact.rl.samples import load_loss, make_batch, score
+from autocompact.rollout.runner import Attempt, Runner
 from autocompact.tasks.task import InlineFiles, Task
+from autocompact.tools import built_in
 
 ROOT = Path(__file__).parent.parent
 AUTOCOMPACT = str(Path(sys.executable).with_name("autocompact"))
@@ -86,13 +88,15 @@ def sandboxes(settings=None, **limits):
 
 async def patch_of(command, task=TASK, settings=None):
     async with sandboxes(settings).open(task) as workspace:
-        assert "[exit code" not in (said := await tools.bash(workspace.sandbox, 60, command)), said
+        assert "[exit code" not in (said := await built_in.bash(workspace.sandbox, 60, command)), (
+            said
+        )
         return await workspace.patch()
 
 
 async def grade(task, patch, settings=None, seconds=120):
     config = make_config("", limits={"test_seconds": seconds}, **settings or {})
-    return await Grader(config, Sandboxes(config)).grade(task, patch)
+    return await Grading(config, Sandboxes(config)).grade(task, patch)
 
 
 def overrides(settings):
@@ -147,7 +151,7 @@ def the_episode(folder):
 
 
 class Script:
-    """A sampler. A reply is text, a call, a tuple of calls, ids, a Piece or an exception.
+    """A sampler. A reply is text, a call, a tuple of calls, ids, a Generation or an exception.
 
     `replies` is a list, or a function of the request.
     """
@@ -169,9 +173,9 @@ class Script:
         reply = self.next(request)
         if isinstance(reply, BaseException):
             raise reply
-        if not isinstance(reply, Piece):
+        if not isinstance(reply, Generation):
             ids = self.ids(reply)[: request.max_tokens]
-            reply = Piece(ids, [-len(self.requests) / 16] * len(ids))
+            reply = Generation(ids, [-len(self.requests) / 16] * len(ids))
         self.pieces.append(reply)
         return reply
 
@@ -319,6 +323,21 @@ def logprobs_of(model, prompt, reply, temperature):
 
 def count_test_runs(monkeypatch):
     """Return a list that gets an item each time that a grader runs a task's tests."""
-    runs, real = [], grader.run_tests
-    monkeypatch.setattr(grader, "run_tests", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], hidden_tests.run_tests
+    monkeypatch.setattr(hidden_tests, "run_tests", lambda *given: runs.append(1) or real(*given))
     return runs
+
+
+def weigh(groups, version=0, config=None):
+    """The samples and the token count of the batch that GRPO makes of these groups."""
+    config = config or Config()
+    settings, shaping = config.grpo, load_shaping(config.grpo, config)
+    rewards = [[reward_of(episode, shaping) for episode in group] for group in groups]
+    scored = [each for pair in zip(groups, rewards, strict=True) for each in score(*pair, settings)]
+    batch = make_batch(scored, version, settings, load_loss(settings), 1.0)
+    return batch.samples, batch.tokens
+
+
+def token_weights(sample):
+    """What each token's log-probability is multiplied by in the loss."""
+    return [sample.advantage * sample.weight * bit for bit in sample.loss_mask]

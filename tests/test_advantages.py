@@ -1,11 +1,11 @@
 """The episode is the statistical unit, and each sampled token is trained once."""
 
 import pytest
-from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play
+from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play, token_weights, weigh
 
-from autocompact.data.advantages import advantages
+from autocompact.config import GrpoConfig
 from autocompact.errors import InfrastructureError
-from autocompact.train.weights import weigh
+from autocompact.rl.rewards import advantages
 
 
 async def group_of(out, chat, *shapes):
@@ -19,7 +19,7 @@ async def group_of(out, chat, *shapes):
 
 
 def advantage_of(row):
-    [value] = set(row.weights) - {0.0}
+    [value] = set(token_weights(row)) - {0.0}
     return value
 
 
@@ -38,13 +38,17 @@ async def test_two_compactions_one_advantage_on_every_sampled_token_and_no_other
             span = slice(len(request.prompt), len(request.prompt) + len(piece.ids))
             assert row.ids[: span.stop] == request.prompt + piece.ids
             weights[span], logprobs[span] = [advantage] * len(piece.ids), piece.logprobs
-        assert row.weights == pytest.approx(weights)
+        assert token_weights(row) == pytest.approx(weights)
         assert row.logprobs == logprobs
 
-    trained = [i for row in rows for i, weight in zip(row.ids, row.weights, strict=True) if weight]
+    trained = [
+        i for row in rows for i, weight in zip(row.ids, token_weights(row), strict=True) if weight
+    ]
     assert trained == [i for reply in replies for i in script.ids(reply)]
     assert tokens == len(trained) + len(its_script.pieces[0].ids)
-    carried = qwen.decode([i for i, w in zip(rows[2].ids, rows[2].weights, strict=True) if not w])
+    carried = qwen.decode(
+        [i for i, w in zip(rows[2].ids, token_weights(rows[2]), strict=True) if not w]
+    )
     assert all(text in carried for text in ("cat calc.py", "a + b", f"{SUMMARY} Fixed."))
 
 
@@ -57,15 +61,20 @@ async def test_the_baseline_counts_episodes_not_segments(tmp_path, qwen):
 async def test_each_segment_has_its_own_mask(tmp_path, qwen):
     first, second, _ = weigh([await group_of(tmp_path, qwen, (1, 2), (0, 1))], version=0)[0]
     assert advantage_of(first) == advantage_of(second)
-    assert first.current[: len(second.ids)] != second.current[: len(first.ids)]
+    assert first.on_policy[: len(second.ids)] != second.on_policy[: len(first.ids)]
     for row in (first, second):
-        assert [bool(weight) for weight in row.weights] == row.current
+        assert [bool(weight) for weight in token_weights(row)] == row.on_policy
 
 
 async def test_a_lone_survivor_learns_nothing(tmp_path, qwen):
     group = await group_of(tmp_path, qwen, (None, 1), (None, 2), (1, 3), (None, 1))
-    assert advantages([episode.reward for episode in group]) == [None, None, 0.0, None]
-    assert all(set(row.weights) == {0.0} for row in weigh([group], version=0)[0])
+    assert advantages([episode.reward for episode in group], GrpoConfig()) == [
+        None,
+        None,
+        0.0,
+        None,
+    ]
+    assert all(set(token_weights(row)) == {0.0} for row in weigh([group], version=0)[0])
 
 
 async def test_an_error_has_no_loss_and_no_part_in_the_baseline(tmp_path, qwen):

@@ -8,15 +8,15 @@ import pytest
 from images import GIT, IMAGE_TASK
 from support import FIX, SUBMIT, TASK, Script, bash, make_config, play, sandboxes, tool_results
 
-from autocompact.agent import tools
 from autocompact.episode import patches_after
 from autocompact.errors import InfrastructureError
-from autocompact.journal import read_episode
-from autocompact.policies.tokens import TokenPolicy
+from autocompact.models.tokens import TokenPolicy
+from autocompact.records.folder import journal_path
+from autocompact.records.journal import read_episode
 from autocompact.report.terminal import transcript
-from autocompact.runner.folder import journal_path
-from autocompact.runner.runner import Attempt, Runner
+from autocompact.rollout.runner import Attempt, Runner
 from autocompact.tasks.patches import paths_of
+from autocompact.tools import built_in
 
 DOWN = InfrastructureError("the endpoint is down")
 JOB = "(until [ -e /tmp/go ]; do sleep 0.02; done; echo late >> notes; rm /tmp/go /tmp/job) &"
@@ -114,8 +114,8 @@ async def test_a_journal_grows_with_the_changes(tmp_path, qwen):
 async def test_edit_keeps_a_file_s_line_ends(backend):
     async with sandboxes(backend).open(IMAGE_TASK) as workspace:
         for old, new in [("a=1\nb=2", "a=2\nb=3"), ("b=3", "b=3\nc=4"), ("\nc=4", "\nd=5")]:
-            assert await tools.edit(workspace.sandbox, 9, "win.py", old, new) == "Edited."
-        assert await tools.bash(workspace.sandbox, 9, "cat win.py") == "a=2\r\nb=3\r\nd=5\r\n"
+            assert await built_in.edit(workspace.sandbox, 9, "win.py", old, new) == "Edited."
+        assert await built_in.bash(workspace.sandbox, 9, "cat win.py") == "a=2\r\nb=3\r\nd=5\r\n"
 
 
 @pytest.mark.parametrize("task", [IMAGE_TASK, TASK], ids=["image", "local"])
@@ -124,11 +124,15 @@ async def test_files_cannot_outgrow_the_memory_limit_or_hide_the_fix(backend, ta
         pytest.skip("Docker keeps files on disk")
     places = [".", "/tmp", "/dev/shm", *["/dev"] * (backend["sandbox"]["backend"] == "bubblewrap")]
     async with sandboxes(backend, memory_gb=0.125).open(task) as workspace:
-        await tools.run(FIX, workspace.sandbox, 9)
+        await built_in.edit(workspace.sandbox, 9, **FIX.arguments)
         for number in range(40):
             place = places[number % len(places)]
-            await tools.bash(workspace.sandbox, 30, f"head -c 12M /dev/zero > {place}/{number}.bin")
-        used = await tools.bash(workspace.sandbox, 9, "du -mc {.,/tmp,/dev,/dev/shm}/*.bin 2>&-; :")
+            await built_in.bash(
+                workspace.sandbox, 30, f"head -c 12M /dev/zero > {place}/{number}.bin"
+            )
+        used = await built_in.bash(
+            workspace.sandbox, 9, "du -mc {.,/tmp,/dev,/dev/shm}/*.bin 2>&-; :"
+        )
         assert 60 < int(used.split()[-2]) <= 128
         assert b"a + b" in await workspace.patch()
 

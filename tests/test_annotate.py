@@ -26,11 +26,11 @@ from test_kill import whole_lines
 from test_real_tasks import local_task
 from test_replay import recorded_runs, replies
 
-from autocompact import files
 from autocompact.cli import main
-from autocompact.data.encode import encode
-from autocompact.data.examples import read_examples
-from autocompact.runner.folder import read_episodes
+from autocompact.records.examples import read_examples
+from autocompact.records.folder import read_episodes
+from autocompact.trainer.sft_data import encode
+from autocompact.utils import files
 
 REAL = ["pallets__flask-5014", "sympy__sympy-21847", "sympy__sympy-23413"]
 REAL += ["sphinx-doc__sphinx-8621", "django__django-14999"]

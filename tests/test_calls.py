@@ -1,13 +1,12 @@
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import SUBMIT, bash, play, tool_results
 
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import tool_schemas
 from autocompact.episode import Message, ToolCall
-from autocompact.formats.calls import MalformedCall, parse_hermes, parse_xml
+from autocompact.models.formats.calls import MalformedCall, parse_hermes, parse_xml
 
 TOOLS = tool_schemas(compact=True)
 FIELDS = {"s": "string", "t": "string", "n": "integer", "b": "boolean"}

@@ -17,13 +17,13 @@ from support import PRACTICE, ROOT, shared, task_row, write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from autocompact.cli import main
+from autocompact.cluster.sizing import read_shape
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
+from autocompact.jobs.recipe import load_recipe
 from autocompact.jobs.submit import stage
-from autocompact.policies.local import LocalSampler
-from autocompact.recipe import load_recipe
-from autocompact.train.lora import add_adapters
-from autocompact.train.sizing import read_shape
+from autocompact.models.local import LocalSampler
+from autocompact.trainer.lora import add_adapters
 
 PRESETS = sorted(path.stem for path in (ROOT / "configs/hardware").iterdir())
 
@@ -76,7 +76,7 @@ def test_the_gpu_settings_pass_verl_s_config_classes(practice, tmp_path):
     from verl.checkpoint_engine import CheckpointEngineRegistry
     from verl.utils.config import omega_conf_to_dataclass
 
-    from autocompact.train.cluster.sampler import verl_config
+    from autocompact.cluster.sampler import verl_config
 
     practice.tokenizer.save_pretrained(tmp_path)
     shutil.copy(shared("qwen3-coder/config.json"), tmp_path)

@@ -10,10 +10,10 @@ from msgspec import structs
 from support import PRACTICE, RULE_JUDGE, SMOLLM, make_config, read_json
 
 from autocompact.cli import main
+from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.episode import Episode
-from autocompact.policies.load import load_policy
-from autocompact.prompts import SUMMARY_HEADING
-from autocompact.runner.folder import read_episodes
+from autocompact.models.load import load_policy
+from autocompact.records.folder import read_episodes
 
 
 def compacts(message):

@@ -6,14 +6,14 @@ import pytest
 from support import COMPACT, FIX, SUBMIT, SUMMARY, Script, bash, play
 
 from autocompact.agent.review import Verdict
-from autocompact.collect.judge import CheckedRules
-from autocompact.collect.protocol import Rules
+from autocompact.annotation.judge import CheckedRules
+from autocompact.annotation.protocol import Rules
+from autocompact.annotation.select import Dropped, select
 from autocompact.config import ContextConfig
-from autocompact.data.encode import encode
-from autocompact.data.examples import Example
-from autocompact.data.select import Dropped, select
 from autocompact.errors import InfrastructureError
-from autocompact.formats.chat import ChatFormat
+from autocompact.models.formats.chat import ChatFormat
+from autocompact.records.examples import Example
+from autocompact.trainer.sft_data import encode
 
 KEEP = Verdict("fine")
 

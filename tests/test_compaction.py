@@ -2,8 +2,7 @@ import asyncio
 
 import msgspec
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import (
     COMPACT,
     FIX,
@@ -17,10 +16,10 @@ from support import (
     tool_results,
 )
 
-from autocompact.data.segments import segments
+from autocompact.agent.scaffold import Scaffold
 from autocompact.episode import split_turns
 from autocompact.errors import UserError
-from autocompact.runner.preflight import check_room
+from autocompact.records.segments import segments
 
 
 def words(count):
@@ -144,9 +143,9 @@ async def test_a_model_that_only_compacts_is_stopped(tmp_path, qwen):
 def test_a_prompt_at_the_trigger_is_refused_at_the_start(tmp_path, qwen):
     qwen.tokenizer.save_pretrained(tmp_path)
     config = make_config(tmp_path, policy={"model": str(tmp_path)}, context={"force_at": 3000})
-    check_room(config, [TASK])
+    Scaffold(config).check_room([TASK])
     with pytest.raises(UserError, match=r"context\.force_at=3000 .* calc"):
-        check_room(config, [msgspec.structs.replace(TASK, statement=" a" * 3000)])
+        Scaffold(config).check_room([msgspec.structs.replace(TASK, statement=" a" * 3000)])
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,11 @@
 import html
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import FIX, SUBMIT, bash, chat_response, task_row, the_arm, write_rows
 
+from autocompact.analysis.budgets import PUBLISHED, spanning
 from autocompact.cli import main
-from autocompact.evaluate.budgets import PUBLISHED, spanning
 from autocompact.report.plots import READING_TITLES
 
 PRICES = "prices.preset=qwen3-coder-30b-a3b"

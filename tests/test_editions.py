@@ -23,16 +23,16 @@ from support import (
 )
 from test_released import unpack
 
+from autocompact.annotation.verdict_form import read_verdict
 from autocompact.cli import main
-from autocompact.collect.verdict_form import read_verdict
 from autocompact.config import Config, TasksConfig
+from autocompact.config.prompts import load_prompts, load_protocol
 from autocompact.errors import UserError
-from autocompact.grading.grader import VERSION
-from autocompact.hashing import digest
+from autocompact.grading.base import VERSION
 from autocompact.jobs import overlap
-from autocompact.prompts import load_prompts, load_protocol
-from autocompact.recipe import load_recipe
+from autocompact.jobs.recipe import load_recipe
 from autocompact.tasks.load import load_tasks, split_for_grpo
+from autocompact.utils.hashing import digest
 
 CODER = "Qwen/Qwen3-Coder-30B-A3B-Instruct"
 CARD = 0.7, 0.8, {"top_k": 20, "repetition_penalty": 1.05}
@@ -149,7 +149,11 @@ def test_a_task_s_side_depends_on_its_id_alone():
     assert 80 < len(ids(part="test")) < 120
     config = Config(tasks=TasksConfig(source="practice", part="train"))
     config.grpo.eval_share = 0.2
-    assert 10 < len(split_for_grpo(load_tasks(config.tasks), config)[1]) < 30
+    assert (
+        10
+        < len(split_for_grpo(load_tasks(config.tasks), config.tasks, config.grpo.eval_share)[1])
+        < 30
+    )
 
 
 def test_a_released_run_keeps_its_split():

@@ -17,7 +17,7 @@ from support import (
 
 from autocompact.cli import main
 from autocompact.episode import ToolCall
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 
 
 def test_vllm_gets_ids_and_every_sampling_field_and_its_ids_are_kept(evaluate, tmp_path, qwen):

@@ -21,9 +21,9 @@ from test_sft import wandb_history
 
 from autocompact.cli import main
 from autocompact.episode import ToolCall
-from autocompact.grading.grader import Grader
+from autocompact.grading.grader import Grading
+from autocompact.records.folder import read_episodes
 from autocompact.report.results import read_results
-from autocompact.runner.folder import read_episodes
 
 GOLD = "--- a/calc.py\n+++ b/calc.py\n@@ -2 +2 @@\n-    return a - b\n+    return a + b\n"
 BREAK = ToolCall("edit", {"path": "calc.py", "old": "a + b", "new": "a * b"})
@@ -96,8 +96,8 @@ def test_one_run_gives_what_six_runs_with_real_stops_give(evaluate, tmp_path):
 def test_other_budgets_and_prices_call_no_model_and_no_patch_is_graded_twice(
     evaluate, tmp_path, monkeypatch
 ):
-    graded, grade = [], Grader._grade
-    monkeypatch.setattr(Grader, "_grade", lambda *given: graded.append(given[1:]) or grade(*given))
+    graded, grade = [], Grading._grade
+    monkeypatch.setattr(Grading, "_grade", lambda *given: graded.append(given[1:]) or grade(*given))
     evaluate("run", "evaluation.budgets=[100]", "repeats=2")
     calls = len(evaluate.requests)
     [at] = evaluate("run", "evaluation.budgets=[3]", "repeats=2")["arms"]["default"]["budgets"]

@@ -21,8 +21,8 @@ from support import (
 
 from autocompact.cli import main
 from autocompact.errors import Stopped
-from autocompact.policies import endpoint, failures
-from autocompact.runner.folder import locked, read_episodes
+from autocompact.models import endpoint, failures
+from autocompact.records.folder import locked, read_episodes
 
 SOLVES = 200, chat_response(FIX, SUBMIT)
 

@@ -5,23 +5,22 @@ import json
 
 import pytest
 from families import CONTROLS, format_of, tokenizer_of
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from msgspec.structs import replace
 from renderers import KimiK2RendererConfig, create_renderer
 from renderers.tokenizer import KimiTokenizer, load_tokenizer
 from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play, tool_results, write_rows
 
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import tool_schemas
 from autocompact.config import PolicyConfig
-from autocompact.data.encode import encode
-from autocompact.data.examples import read_examples
-from autocompact.data.segments import segments
 from autocompact.episode import Message
 from autocompact.errors import UserError
-from autocompact.formats.chat import ChatFormat
-from autocompact.formats.encoder import ContextEncoder
-from autocompact.formats.load import load_format
+from autocompact.models.formats.chat import ChatFormat
+from autocompact.models.formats.encoder import ContextEncoder
+from autocompact.models.formats.load import load_format
+from autocompact.records.examples import read_examples
+from autocompact.records.segments import segments
+from autocompact.trainer.sft_data import encode
 
 TOOLS = tool_schemas(compact=True)
 OPENING = [Message("system", "harness", "Be brief."), Message("user", "harness", "Fix it.")]

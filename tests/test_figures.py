@@ -6,13 +6,13 @@ from itertools import takewhile
 import pytest
 from support import COMPACT, FIX, SUBMIT, bash, play
 
+from autocompact.analysis.arm import Arm
+from autocompact.analysis.figures import measure
+from autocompact.analysis.summary import summarize
 from autocompact.config import Config, PricesConfig
-from autocompact.cost import ModelledCache
+from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.episode import Message, ToolCall, Usage
-from autocompact.evaluate.arm import Arm
-from autocompact.evaluate.figures import measure
-from autocompact.evaluate.summary import summarize
-from autocompact.prompts import SUMMARY_HEADING
+from autocompact.records.cost import ModelledCache
 
 PRICES = PricesConfig(input=3, cached=0.5, output=15)
 READ, LIST = bash("cat calc.py"), bash("seq 300")

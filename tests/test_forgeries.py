@@ -11,11 +11,11 @@ from test_grading import FIX, shout, write
 from test_real_tasks import local_task
 
 from autocompact.config import TasksConfig
-from autocompact.files import read_rows
 from autocompact.grading.controls import likely_files, make_controls
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.patches import paths_of
 from autocompact.tasks.rows import task_from_row
+from autocompact.utils.files import read_rows
 
 IN_CI = (
     "the first failure is flipped",

@@ -22,13 +22,13 @@ from support import (
 from test_real_tasks import FLASK, local_task
 from test_replay import UNLIMITED, recorded_runs, replies
 
-from autocompact.agent.loop import HELD
+from autocompact.agent.conversation import HELD
 from autocompact.cli import main
-from autocompact.data.segments import segments
 from autocompact.errors import UserError
-from autocompact.policies.tokens import TokenPolicy
-from autocompact.runner.folder import journal_path, read_episodes
-from autocompact.runner.runner import Attempt, Origin, Runner
+from autocompact.models.tokens import TokenPolicy
+from autocompact.records.folder import journal_path, read_episodes
+from autocompact.records.segments import segments
+from autocompact.rollout.runner import Attempt, Origin, Runner
 
 
 async def forks(out, chat, parent, answer, cuts, task=TASK, compact=False, **settings):

@@ -11,7 +11,7 @@ from support import TASK, grade, make_config, patch_of, read_json, shared
 from autocompact.config import TasksConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import BrokenTask
-from autocompact.grading.grader import Grader
+from autocompact.grading.grader import Grading
 from autocompact.grading.protected import protector
 from autocompact.grading.verdict import judge_run
 from autocompact.tasks.load import load_tasks
@@ -175,7 +175,7 @@ async def test_identical_patches_are_graded_once(tmp_path, monkeypatch):
 
     def grader(**settings):
         config = make_config(tmp_path, **settings)
-        return Grader(config, Sandboxes(config), tmp_path)
+        return Grading(config, Sandboxes(config), tmp_path)
 
     one = grader()
     grades = await asyncio.gather(*(one.grade(TASK, b"") for _ in range(4)))

@@ -5,8 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from msgspec.structs import replace
 from support import (
     COMPACT,
@@ -18,17 +17,18 @@ from support import (
     make_config,
     play,
     read_lines,
+    token_weights,
     wait_until,
 )
 
 from autocompact.errors import InfrastructureError, Interrupted, UserError
-from autocompact.files import write_json
-from autocompact.policies.tokens import Piece, TokenPolicy
-from autocompact.runner.runner import Runner
-from autocompact.train.checkpoints import Checkpoints, Progress
-from autocompact.train.grpo import Grpo
-from autocompact.train.ledger import Ledger
-from autocompact.train.resuming import saved_checkpoints, sound_checkpoint
+from autocompact.models.tokens import Generation, TokenPolicy
+from autocompact.rl.schedule import Schedule
+from autocompact.rollout.runner import Runner
+from autocompact.trainer.checkpoints import Checkpoints, Progress
+from autocompact.trainer.grpo import Grpo
+from autocompact.trainer.resuming import saved_checkpoints, sound_checkpoint
+from autocompact.utils.files import write_json
 
 
 class Recording:
@@ -56,10 +56,10 @@ class Recording:
 
     async def sample(self, request):
         if request.session == "probe":
-            return Piece([1, 2], [-1.0, -1.0], self.version)
+            return Generation([1, 2], [-1.0, -1.0], self.version)
         await self.before_sampling(int(request.session.split("/")[1].split(".")[0].lstrip("t")))
         self.requests.append(request)
-        return Piece(self.submit, [-1.0] * len(self.submit), self.version)
+        return Generation(self.submit, [-1.0] * len(self.submit), self.version)
 
     def update(self, batch):
         self.during_update()
@@ -81,6 +81,7 @@ class Recording:
         run = Path(self.config.out)
         await Grpo(
             self.config,
+            self.config.grpo,
             self.tasks,
             self,
             Checkpoints(run, self, self.config.learner, start=sound_checkpoint(run)),
@@ -126,18 +127,18 @@ async def test_a_slow_group_is_waited_for_at_the_bound(tmp_path, practice, bound
 
 @given(size=st.integers(1, 4), bound=st.integers(0, 3), rng=st.randoms(use_true_random=False))
 def test_in_any_finishing_order_the_ledger_keeps_the_bound_and_moves_on(size, bound, rng):
-    ledger, finished, version = Ledger(), set(), 0
+    schedule, finished, version = Schedule(), set(), 0
     while version < 8:
-        ledger.admit(version, (bound + 1) * size, None)
-        if batch := ledger.choose(finished, version, size, bound):
-            assert all(version - ledger.pending.pop(group) <= bound for group in batch)
+        schedule.admit(version, (bound + 1) * size, None)
+        if batch := schedule.choose(finished, version, size, bound):
+            assert all(version - schedule.pending.pop(group) <= bound for group in batch)
             finished -= set(batch)
             version += 1
         else:
-            group = rng.choice(sorted(ledger.pending.keys() - finished))
-            if ledger.dropped < 5 and rng.random() < 0.2:
-                del ledger.pending[group]
-                ledger.dropped += 1
+            group = rng.choice(sorted(schedule.pending.keys() - finished))
+            if schedule.dropped < 5 and rng.random() < 0.2:
+                del schedule.pending[group]
+                schedule.dropped += 1
             else:
                 finished.add(group)
 
@@ -154,7 +155,10 @@ async def test_a_batch_counts_groups_not_segments(tmp_path, practice):
 
     loop.run = run
     await loop.train()
-    assert [sum(any(row.weights) for row in batch.rows) for batch in loop.batches] == [8, 9]
+    assert [sum(any(token_weights(row)) for row in batch.samples) for batch in loop.batches] == [
+        8,
+        9,
+    ]
 
 
 @pytest.mark.parametrize("tasks", [6, 4])
@@ -226,7 +230,7 @@ async def test_after_a_kill_just_the_untrained_groups_are_trained(tmp_path, prac
 async def test_a_late_resume_admits_no_flood(tmp_path, practice):
     loop, admitted = Recording(tmp_path, practice, steps=60, batch_size=4, stall_seconds=1), set()
     (saved := tmp_path / "checkpoints/000050").mkdir(parents=True)
-    write_json(saved / "progress.json", Progress(metrics=[{}] * 50, ledger=Ledger(200)))
+    write_json(saved / "progress.json", Progress(metrics=[{}] * 50, schedule=Schedule(200)))
 
     async def run(attempt):
         admitted.add(int(attempt.name))
@@ -242,8 +246,8 @@ async def test_the_gap_is_measured_when_a_whole_batch_is_stale(tmp_path, practic
     loop = Recording(tmp_path, practice, steps=2)
     loop.during_update = lambda: wait_until(lambda: len(loop.requests) == 8)
     await loop.train()
-    [probe] = loop.batches[1].rows
-    assert (probe.ids[-2:], sum(probe.current), any(probe.weights)) == ([1, 2], 2, False)
+    [probe] = loop.batches[1].samples
+    assert (probe.ids[-2:], sum(probe.on_policy), any(token_weights(probe))) == ([1, 2], 2, False)
 
 
 async def test_an_update_with_a_wide_gap_stops_the_run_and_is_not_kept(tmp_path, practice):

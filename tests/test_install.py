@@ -107,7 +107,7 @@ def test_the_readme_s_cluster_install_resolves_outside_the_checkout(clone, home)
 @pytest.mark.parametrize(("extra", "source"), [("ray", "git"), ("gpu", "wheel")])
 def test_the_readme_s_cluster_install_works_outside_the_checkout(clone, home, extra, source):
     readme_install(extra, address_of(clone, source), home)
-    code = "import autocompact.train.cluster.runtime; from vllm.platforms import current_platform"
+    code = "import autocompact.cluster.runtime; from vllm.platforms import current_platform"
     command = "env", "AUTOCOMPACT_REHEARSAL=1", ".venv/bin/python", "-c"
     printed = succeed(
         ROOT / "tests/isolated.sh", *command, f"{code} as p; print(type(p))", cwd=home

@@ -6,8 +6,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from judge_server import (
     APIS,
     Cut,
@@ -35,12 +34,12 @@ from support import (
 )
 
 from autocompact.agent.review import Question
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import tool_schemas
+from autocompact.annotation.verdict_form import read_verdict, request_messages, verdict_schema
 from autocompact.cli import main
-from autocompact.collect.verdict_form import read_verdict, request_messages, verdict_schema
 from autocompact.config import ContextConfig
 from autocompact.episode import Message
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 
 KEEP = ruling()
 NO_QUOTA = refusal(429, "insufficient_quota", **{"Retry-After": "3600"})

@@ -6,7 +6,7 @@ import time
 import pytest
 from support import AUTOCOMPACT, PRACTICE, RULE_JUDGE, read_json, read_lines
 
-from autocompact.runner.folder import journal_paths, read_episodes
+from autocompact.records.folder import journal_paths, read_episodes
 
 
 def kill_when(command, ready):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from support import ROOT, needs, read_json, task_row, write_rows
 
 from autocompact.cli import main
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 
 
 def convert(folder, path):

@@ -9,11 +9,10 @@ from transformers import AutoModelForCausalLM, GPT2Config, LogitsProcessorList
 from transformers.generation import logits_process
 
 from autocompact.config import LearnerConfig, PolicyConfig
-from autocompact.policies.local import LocalSampler
-from autocompact.policies.prefix_cache import PrefixCache
-from autocompact.policies.tokens import Request
-from autocompact.train.batch import Batch, Row
-from autocompact.train.learner import LocalLearner
+from autocompact.models.local import LocalSampler, PrefixCache
+from autocompact.models.tokens import Request
+from autocompact.rl.batch import Batch, Sample
+from autocompact.trainer.learner import LocalLearner
 
 
 def request(session, prompt, seed=0, max_tokens=8, temperature=1.0, top_p=1.0):
@@ -124,7 +123,7 @@ async def test_sampler_and_learner_both_apply_the_temperature():
     model.lm_head.load_state_dict({"weight": torch.zeros(2, 32), "bias": torch.tensor([2.0, 0.0])})
     piece = await LocalSampler(model, PolicyConfig()).sample(request("s", [1], temperature=0.5))
     assert (piece.ids, piece.logprobs) == ([0], [pytest.approx(-0.0181, abs=1e-4)])
-    row = Row([1, 0], [0, 1], [0, *piece.logprobs], [False, True])
+    row = Sample([1, 0], [0, 1], [0, *piece.logprobs], on_policy=[False, True])
     result = LocalLearner(model, LearnerConfig()).update(Batch([row], 1, 0, temperature=0.5))
     assert (result["loss"], result["gap"]) == pytest.approx((0.0181, 0), abs=1e-4)
 

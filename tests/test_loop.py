@@ -3,12 +3,12 @@ import re
 import pytest
 from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play, tool_results
 
+from autocompact.analysis.figures import measure
 from autocompact.config import Config
 from autocompact.episode import Interim, ToolCall
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.evaluate.figures import measure
-from autocompact.journal import Journal, read_episode, read_grade
-from autocompact.runner.folder import journal_path
+from autocompact.records.folder import journal_path
+from autocompact.records.journal import Journal, read_episode, read_grade
 
 
 @pytest.mark.parametrize(

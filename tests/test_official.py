@@ -9,7 +9,7 @@ from support import SUBMIT, bash, chat_response, grade, lines_of, patch_of, read
 from test_grading import shout, write
 
 from autocompact.cli import main
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 from autocompact.tasks.rows import task_from_row
 
 TOX = {

@@ -12,13 +12,13 @@ import yaml
 from images import GIT
 from support import ROOT, lines_of, needs, sandboxes, write_rows
 
-from autocompact.agent.tools import bash
 from autocompact.config import TasksConfig
 from autocompact.errors import UserError
-from autocompact.quoting import shell
+from autocompact.sandbox.base import shell
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.patches import paths_of
 from autocompact.tasks.rows import task_from_row
+from autocompact.tools.built_in import bash
 
 HISTORY = rf"""
 git init -q -b main shop; cd shop; mkdir -p src/shop tests

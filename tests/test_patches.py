@@ -3,13 +3,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from images import GIT, IMAGE_TASK
 from support import TASK, patch_of, sandboxes
 
-from autocompact.agent.tools import bash
 from autocompact.tasks.patches import join_patch, split_patch
+from autocompact.tools.built_in import bash
 
 LISTING = (
     "find . -name .git -prune -o -type l -printf '%p %l\\n' -o -type f -perm -u+x -print "

@@ -22,8 +22,8 @@ from support import (
 from autocompact.cli import main
 from autocompact.config import JudgeConfig, PolicyConfig
 from autocompact.errors import UserError
-from autocompact.policies.endpoint import read_key
-from autocompact.policies.request import amended
+from autocompact.models.endpoint import read_key
+from autocompact.models.request import amended
 
 TWO_COMPACTIONS = [(bash("cat calc.py"), bash("ls")), (COMPACT,), SUMMARY, "No call.", (FIX,)]
 TWO_COMPACTIONS += [(COMPACT,), SUMMARY, (SUBMIT,)]

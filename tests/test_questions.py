@@ -18,7 +18,7 @@ from autocompact.cli import main
 from autocompact.config import TasksConfig
 from autocompact.errors import UserError
 from autocompact.grading.answers import f1, given_answers
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 from autocompact.tasks.load import load_tasks
 
 

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from support import AUTOCOMPACT, read_json, read_lines
 
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 
 
 @pytest.mark.timeout(1800)

@@ -1,10 +1,9 @@
 import os
 import subprocess
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from autocompact.quoting import shell
+from autocompact.sandbox.base import shell
 
 WORDS = st.text(st.sampled_from("a é'\"\\$`;|&<>*?~#!(){}\n-="), max_size=8)
 

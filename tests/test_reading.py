@@ -3,12 +3,11 @@
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import SUBMIT, TASK, bash, play, sandboxes
 
-from autocompact.agent.reading import only_reads
 from autocompact.environments.workspace import Workspace
+from autocompact.tools.reading import only_reads
 
 READS = [
     "cat calc.py",
@@ -47,7 +46,7 @@ WRITES = [
 
 @pytest.mark.parametrize("command", READS + WRITES)
 def test_only_plain_reads_are_recognized(command):
-    assert only_reads(bash(command)) == (command in READS)
+    assert only_reads(command) == (command in READS)
 
 
 @settings(max_examples=5)
@@ -58,7 +57,7 @@ async def test_what_is_recognized_changes_nothing_in_a_real_shell(draw):
     while len(commands) < 60:
         parts = draw.choice(READS + WRITES).split(" ")
         parts[draw.randrange(len(parts))] += draw.choice(["", " "]) + draw.choice(words)
-        commands += [" ".join(parts)] if only_reads(bash(" ".join(parts))) else []
+        commands += [" ".join(parts)] if only_reads(" ".join(parts)) else []
     async with sandboxes().open(TASK) as workspace:
         for command in commands:
             await workspace.sandbox.run(command, 5, 1000)

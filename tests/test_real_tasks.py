@@ -4,9 +4,9 @@ import pytest
 from support import grade, lines_of, patch_of, sandboxes, shared
 from test_grading import shout, write
 
-from autocompact.agent.tools import bash
 from autocompact.config import TasksConfig
 from autocompact.tasks.load import load_tasks
+from autocompact.tools.built_in import bash
 
 FLASK, DJANGO, SYMPY = "pallets__flask-5014", "django__django-14999", "sympy__sympy-21847"
 SAMPLE = [FLASK, DJANGO, SYMPY, "tobymao__sqlglot-3425"]

@@ -28,13 +28,15 @@ from support import (
     write_rows,
 )
 
-from autocompact.data.advantages import advantages
+from autocompact.config import GrpoConfig
 from autocompact.environments.workspace import Workspace
-from autocompact.policies.tokens import TokenPolicy
-from autocompact.runner.runner import Attempt, Runner, for_each
+from autocompact.models.tokens import TokenPolicy
+from autocompact.rl.rewards import advantages
+from autocompact.rollout.runner import Attempt, Runner
 from autocompact.sandbox import docker as docker_backend
 from autocompact.sandbox.base import owner
 from autocompact.sandbox.shell import START
+from autocompact.utils.concurrency import for_each
 
 
 def first_processes():
@@ -112,7 +114,7 @@ async def test_a_grader_that_dies_gives_no_reward_and_no_advantage(
     )
     rewards = [episode.reward for episode in (*group, last)]
     assert (rewards, last.outcome) == ([1, 0, 0, None], "error")
-    found = advantages(rewards)
+    found = advantages(rewards, GrpoConfig())
     assert (
         found[3] is None and found[0] == pytest.approx(-2 * found[1]) and found[1] == found[2] < 0
     )

@@ -2,8 +2,8 @@ import pytest
 from support import PRACTICE, ROOT
 
 from autocompact.cli import main
-from autocompact.recipe import load_recipe
-from autocompact.runner.folder import locked
+from autocompact.jobs.recipe import load_recipe
+from autocompact.records.folder import locked
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda p: p.stem)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support import ROOT, read_json, read_lines
 
 from autocompact.cli import main
-from autocompact.runner.folder import journal_paths, read_episodes
+from autocompact.records.folder import journal_paths, read_episodes
 
 RELEASES = sorted(path.name.partition(".")[0] for path in (ROOT / "tests/released").iterdir())
 

@@ -19,14 +19,15 @@ from support import (
     read_lines,
     serving,
     task_row,
+    token_weights,
+    weigh,
     write_rows,
 )
 
 from autocompact.cli import main
 from autocompact.episode import ToolCall
+from autocompact.records.folder import read_episodes
 from autocompact.report import episode_store
-from autocompact.runner.folder import read_episodes
-from autocompact.train.weights import weigh
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 FORMULA = "=1+cmd|<b>"
@@ -169,7 +170,7 @@ def test_a_training_run_shows_its_curves_and_the_learner_s_own_advantages(traini
         for group in [episodes[4 * number : 4 * number + 4]]
         if len({episode.reward for episode in group}) > 1
     )
-    weights = [weight for row in weigh([group], 0)[0] for weight in row.weights if weight]
+    weights = [weight for row in weigh([group], 0)[0] for weight in token_weights(row) if weight]
     for episode in group:
         mine, weights = weights[: episode.output_tokens], weights[episode.output_tokens :]
         page.evaluate(

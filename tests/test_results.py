@@ -25,13 +25,13 @@ from support import (
 )
 from test_grading import shout, write
 
-from autocompact.agent import tools
 from autocompact.cli import main
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError
-from autocompact.grading.grader import Grader
+from autocompact.grading.grader import Grading
 from autocompact.grading.verdict import judge_run
 from autocompact.tasks.task import Image, InlineFiles
+from autocompact.tools import built_in
 
 PYTEST = IMAGE_TASK.test_command
 
@@ -55,10 +55,12 @@ async def test_the_agent_sees_all_output_in_order_and_plain(backend):
     async with sandboxes(backend).open(IMAGE_TASK) as workspace:
         command = "echo first; echo warning >/dev/stderr; echo more >/dev/stdout; echo last"
         for _ in range(20):
-            assert await tools.bash(workspace.sandbox, 9, command) == "first\nwarning\nmore\nlast\n"
-        said = await tools.bash(workspace.sandbox, 9, "sleep 9 & seq 30000")
+            assert (
+                await built_in.bash(workspace.sandbox, 9, command) == "first\nwarning\nmore\nlast\n"
+            )
+        said = await built_in.bash(workspace.sandbox, 9, "sleep 9 & seq 30000")
         assert said == "".join(f"{number}\n" for number in range(1, 30001))
-        assert await tools.bash(workspace.sandbox, 9, r"printf '\e[1;31mred\e[0m'") == "red"
+        assert await built_in.bash(workspace.sandbox, 9, r"printf '\e[1;31mred\e[0m'") == "red"
 
 
 @pytest.mark.parametrize(
@@ -168,13 +170,13 @@ def test_a_timeout_is_named_and_a_higher_limit_grades_again(evaluate, tmp_path, 
 @pytest.fixture
 async def trainer(tmp_path, monkeypatch):
     """Gives a grader as GRPO has it, after validation has graded the gold patch."""
-    monkeypatch.setattr("autocompact.grading.grader._FLOOR_SECONDS", 2)
-    monkeypatch.setattr("autocompact.grading.grader._TIMES_GOLD", 3)
+    monkeypatch.setattr("autocompact.grading.hidden_tests._FLOOR_SECONDS", 2)
+    monkeypatch.setattr("autocompact.grading.hidden_tests._TIMES_GOLD", 3)
 
     async def make(task, settings=None):
         config = make_config(tmp_path, job="grpo", **settings or {})
-        assert (await Grader(config, Sandboxes(config)).grade(task, CALC_FIX.encode())).resolved
-        return Grader(config, Sandboxes(config))
+        assert (await Grading(config, Sandboxes(config)).grade(task, CALC_FIX.encode())).resolved
+        return Grading(config, Sandboxes(config))
 
     return make
 

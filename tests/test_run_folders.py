@@ -22,9 +22,9 @@ from support import (
 )
 
 from autocompact.cli import main
-from autocompact.files import whole_lines
-from autocompact.train.health import alarms
-from autocompact.train.resuming import saved_checkpoints
+from autocompact.rl.health import alarms
+from autocompact.trainer.resuming import saved_checkpoints
+from autocompact.utils.files import whole_lines
 
 GRPO = ["run", "grpo_swegym", *PRACTICE, "runtime=local", "policy.backend=local", "tasks.limit=40"]
 GRPO += ["grpo={batch_size: 1, group_size: 2, eval_share: 0}", "learner.checkpoint_every=2"]
@@ -125,7 +125,7 @@ def test_a_full_disk_at_a_checkpoint_is_one_line(run, capsys, monkeypatch):
     def full(*_):
         raise SafetensorError("I/O error: No space left on device (os error 28)")
 
-    monkeypatch.setattr("autocompact.train.shards.save_file", full)
+    monkeypatch.setattr("autocompact.trainer.shards.save_file", full)
     assert grpo(run, 6) == 2
     assert f"{run}/checkpoints/" in capsys.readouterr().err.splitlines()[-1]
     assert sorted(os.listdir(run / "checkpoints")) == ["000004", "000005"]

@@ -9,17 +9,16 @@ import socket
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from images import IMAGE_TASK
 from support import TASK, patch_of, running, sandboxes
 
-from autocompact.agent.tools import bash, edit
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
 from autocompact.sandbox import limits
 from autocompact.sandbox.base import Environment
 from autocompact.sandbox.bubblewrap import open_bubblewrap
+from autocompact.tools.built_in import bash, edit
 
 
 @pytest.fixture(params=[IMAGE_TASK, TASK], ids=["image", "local"])

@@ -19,14 +19,13 @@ from support import (
 from test_kill import kill_when
 from transformers import AutoModelForCausalLM
 
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import tool_schemas
 from autocompact.cli import main
-from autocompact.data.encode import encode
-from autocompact.data.examples import read_examples
 from autocompact.errors import UserError
-from autocompact.recipe import load_recipe
-from autocompact.runner.folder import read_episodes
-from autocompact.train.sft_data import load_sft_data
+from autocompact.jobs.recipe import load_recipe
+from autocompact.records.examples import read_examples
+from autocompact.records.folder import read_episodes
+from autocompact.trainer.sft_data import encode, load_sft_data
 
 BASE = ROOT / "configs/models/practice_base"
 ASK = {"role": "user", "content": "Fix it."}
@@ -151,7 +150,10 @@ def test_the_saved_model_has_the_validation_loss_that_was_logged(
     words = sft(collection, tmp_path, f"learner.lora_rank={lora}", "sft.validation=0.2")
     assert main([*words, "sft.validate_every=3"]) == 0
     [job] = load_recipe(ROOT / "recipes/sft_cold_start.yaml", [*words[2:]])
-    data, updates = load_sft_data(job.config, practice), read_lines(tmp_path / "metrics.jsonl")
+    data, updates = (
+        load_sft_data(job.config.sft, job.config.policy.model, practice),
+        read_lines(tmp_path / "metrics.jsonl"),
+    )
     assert not {e.task for e in data.training} & {e.task for e in data.validation}
     assert sum(update["examples"] for update in updates) == 2 * len(data.training)
     assert sum(update["tokens"] for update in updates) == 2 * sum(

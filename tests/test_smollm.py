@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support import ROOT, read_json, read_lines, shared
 
 from autocompact.cli import main
-from autocompact.runner.folder import read_episodes
+from autocompact.records.folder import read_episodes
 
 
 @pytest.mark.slow

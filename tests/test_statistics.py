@@ -5,11 +5,10 @@ from math import sqrt
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy import stats
 
-from autocompact.evaluate.intervals import cost_difference, paired_p, rate_difference, rate_interval
+from autocompact.analysis.intervals import cost_difference, paired_p, rate_difference, rate_interval
 
 SIZES, RUNS = [10, 20, 50, 500], 2000
 ERROR = 3 * sqrt(0.05 * 0.95 / RUNS)  # Of the simulation.

@@ -5,8 +5,7 @@ import re
 
 import msgspec
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import (
     COMPACT,
     FIX,
@@ -22,19 +21,19 @@ from support import (
 from test_compaction import assert_sound, words
 from test_replay import recorded_runs
 
+from autocompact.analysis.arm import Arm
+from autocompact.analysis.figures import measure
+from autocompact.analysis.summary import summarize
 from autocompact.cli import main
 from autocompact.compaction import STRATEGIES
 from autocompact.compaction.mask_observations import MASK
 from autocompact.compaction.rubric import RubricFile
 from autocompact.config import Config, PricesConfig
-from autocompact.cost import payback_calls
 from autocompact.episode import Message
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.evaluate.arm import Arm
-from autocompact.evaluate.figures import measure
-from autocompact.evaluate.summary import summarize
-from autocompact.files import read_settings
-from autocompact.runner.folder import read_episodes
+from autocompact.records.cost import payback_calls
+from autocompact.records.folder import read_episodes
+from autocompact.utils.files import read_settings
 
 CONTINUE = "verdict: CONTINUE"
 CODING = read_settings(ROOT / "configs/rubrics/coding.yaml", RubricFile)

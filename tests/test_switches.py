@@ -7,8 +7,7 @@ import subprocess
 import pytest
 import torch
 from exact import exact_gradient, random_batch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from safetensors.torch import load_file
 from support import (
     AUTOCOMPACT,
@@ -24,17 +23,18 @@ from support import (
     read_json,
     read_lines,
     tiny_model,
+    token_weights,
+    weigh,
 )
 from test_sft import wandb_history
 
 from autocompact.cli import main
 from autocompact.config import Config, GrpoConfig, LearnerConfig, PricesConfig
-from autocompact.runner.folder import read_episodes
-from autocompact.train.describe import describe
-from autocompact.train.health import compaction_alarm
-from autocompact.train.learner import LocalLearner
-from autocompact.train.shards import KINDS, load_state, save_state
-from autocompact.train.weights import weigh
+from autocompact.records.folder import read_episodes
+from autocompact.rl.health import compaction_alarm
+from autocompact.rl.metrics import describe
+from autocompact.trainer.learner import LocalLearner
+from autocompact.trainer.shards import KINDS, load_state, save_state
 
 LOOK = bash("true")
 LONG = [LOOK, COMPACT, SUMMARY, LOOK, LOOK, FIX, SUBMIT]
@@ -54,7 +54,7 @@ def test_each_loss_weighs_episodes_as_defined(group):
     def parts(**switches):
         """Each episode's part of the loss, if every token's log-probability were -1."""
         rows, tokens = weigh([group], 0, Config(grpo=GrpoConfig(**switches)))
-        first, second, *rest = (sum(row.weights) / tokens for row in rows)
+        first, second, *rest = (sum(token_weights(row)) / tokens for row in rows)
         return pytest.approx([first + second, *rest], rel=1e-4)
 
     sizes = [episode.output_tokens for episode in group]
@@ -68,7 +68,9 @@ def test_each_loss_weighs_episodes_as_defined(group):
 def test_the_cost_term_favours_the_cheaper_and_stays_small_between_equal_outcomes(group):
     def weights(episodes, weight):
         config = Config(grpo=GrpoConfig(cost_weight=weight, kl=1), prices=PricesConfig(output=1e6))
-        return [next(filter(None, row.weights), 0) for row in weigh([episodes], 0, config)[0]]
+        return [
+            next(filter(None, token_weights(row)), 0) for row in weigh([episodes], 0, config)[0]
+        ]
 
     cheap, dear = (episode.output_tokens for episode in group[1:])  # Each token costs a dollar.
     lead = 0.001 * (dear - cheap) / 2 * math.sqrt(2)
@@ -80,7 +82,7 @@ def test_the_cost_term_favours_the_cheaper_and_stays_small_between_equal_outcome
 def test_the_kl_term_covers_groups_without_signal(group):
     rows, tokens = weigh([group[1:]], 0, Config(grpo=GrpoConfig(kl=0.1)))
     assert sum(sum(row.shares) for row in rows) == tokens
-    assert not any(weight for row in rows for weight in row.weights)
+    assert not any(weight for row in rows for weight in token_weights(row))
 
 
 def test_the_kl_term_has_its_exact_gradient():
@@ -231,7 +233,7 @@ async def test_a_fix_that_is_not_submitted_earns_what_the_switch_says(tmp_path, 
 
     def advantages(**switches):
         rows, _ = weigh([group], 0, Config(grpo=GrpoConfig(**switches)))
-        return [row.weights[-1] for row in rows]
+        return [token_weights(row)[-1] for row in rows]
 
     high, low = 3**-0.5, -2 * 3**-0.5
     assert advantages() == pytest.approx([high, high, low], rel=1e-4)

@@ -11,8 +11,8 @@ from support import TASK, grade, lines_of, read_lines, shared, task_row, write_r
 from autocompact.cli import main
 from autocompact.config import TasksConfig
 from autocompact.errors import UserError
-from autocompact.files import read_rows
 from autocompact.tasks.load import load_tasks
+from autocompact.utils.files import read_rows
 
 VERIFIED = "rows/swe_bench_verified_new_schema.parquet"
 

@@ -8,12 +8,12 @@ import pytest
 import yaml
 from support import ROOT, read_json, read_lines
 
+from autocompact.analysis.fork_values import Branches, Measurement, Point, Trunk, summarize_timing
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
-from autocompact.data.encode import encode
-from autocompact.data.examples import read_examples
-from autocompact.evaluate.timing import Branches, Measurement, Point, Trunk, summarize_timing
-from autocompact.formats.load import load_format
+from autocompact.models.formats.load import load_format
+from autocompact.records.examples import read_examples
+from autocompact.trainer.sft_data import encode
 
 
 @pytest.fixture

@@ -1,19 +1,17 @@
 """Token ids are the record."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from support import COMPACT, SUBMIT, SUMMARY, Script, bash, play
+from hypothesis import given, strategies as st
+from support import COMPACT, SUBMIT, SUMMARY, Script, bash, play, weigh
 
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import tool_schemas
 from autocompact.config import PolicyConfig
-from autocompact.data.segments import segments
 from autocompact.episode import Message
 from autocompact.errors import UserError
-from autocompact.formats.encoder import ContextEncoder
-from autocompact.formats.load import load_format
-from autocompact.policies.tokens import Piece
-from autocompact.train.weights import weigh
+from autocompact.models.formats.encoder import ContextEncoder
+from autocompact.models.formats.load import load_format
+from autocompact.models.tokens import Generation
+from autocompact.records.segments import segments
 
 FIRST_CONTROL_ID = 151643
 TOOLS = tool_schemas(compact=True)
@@ -75,7 +73,7 @@ async def test_the_newline_after_a_turn_is_added_once_and_not_trained(tmp_path, 
     join = "<|im_end|>\n<|im_start|>user\n<tool_response>\n7 passed\n</tool_response>"
     assert qwen.decode(segment.ids[end - 1 :]).startswith(join)
     [row], _ = weigh([[episode]], version=0)
-    assert row.current[end - 1 : end + 1] == [True, False]
+    assert row.on_policy[end - 1 : end + 1] == [True, False]
 
 
 async def test_a_reply_without_an_end_token_gets_one_that_is_not_trained(tmp_path, qwen):
@@ -123,7 +121,7 @@ async def test_an_interrupted_reply_goes_on_with_the_tokens_that_it_has_left(tmp
     call = Script(qwen, []).ids(SUBMIT)
     ids = qwen.encode_text(" a" * 100)[: 100 - len(call)] + call
     parts = [(ids[:70], 6), ([], 6), (ids[70:90], 7), (ids[90:], 8)]
-    pieces = [Piece(part, [-1.0] * len(part), version) for part, version in parts]
+    pieces = [Generation(part, [-1.0] * len(part), version) for part, version in parts]
     episode, script = await play(tmp_path, qwen, pieces, context={"reply_tokens": 100})
     assert [request.max_tokens for request in script.requests] == [100, 30, 30, 10]
     assert script.requests[-1].prompt == script.requests[0].prompt + ids[:90]

@@ -4,18 +4,17 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from images import CALC_FIX
 from support import PRACTICE, ROOT, lines_of, task_row, write_rows
 
 from autocompact.cli import main
 from autocompact.config import TasksConfig
+from autocompact.config.overrides import read_override
 from autocompact.errors import UserError
-from autocompact.overrides import read_override
-from autocompact.recipe import load_recipe
+from autocompact.jobs.recipe import load_recipe
 from autocompact.tasks.load import load_tasks
-from autocompact.typed_yaml import parse
+from autocompact.utils.typed_yaml import parse
 
 TASK = """\
   - instance_id: 007

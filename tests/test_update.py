@@ -6,21 +6,20 @@ from unittest.mock import patch
 import pytest
 import torch
 from exact import exact_gradient, flat_gradient, random_batch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from safetensors.torch import load_file
 from support import model_of, tiny_model
 from transformers import AutoModelForCausalLM
 
 from autocompact.config import LearnerConfig
 from autocompact.errors import UserError
-from autocompact.train.attention import Layout, attend
-from autocompact.train.batch import PADDING, Batch, Row
-from autocompact.train.kernels import KERNELS, Cpu
-from autocompact.train.learner import LocalLearner
-from autocompact.train.packing import pack, plan
-from autocompact.train.route import PACKED_MODELS, Route
-from autocompact.train.update import UpdateStep
+from autocompact.rl.batch import PADDING, Batch, Sample
+from autocompact.trainer.attention import Layout, attend
+from autocompact.trainer.kernels import KERNELS, Cpu
+from autocompact.trainer.learner import LocalLearner
+from autocompact.trainer.packing import pack, plan
+from autocompact.trainer.route import PACKED_MODELS, Route
+from autocompact.trainer.update import UpdateStep
 
 
 def gradient_of(model, batch, **settings):
@@ -59,7 +58,7 @@ def test_the_gradient_is_that_of_the_published_loss(moe, packing):
 def test_fast_and_plain_paths_agree(seed, budget, moe, recompute, kept, blocks):
     """Without blocks, it is the route that a GPU takes by default."""
     with (
-        patch("autocompact.train.head._CHUNK_LOGITS", 32 * (1 + seed % 20)),
+        patch("autocompact.trainer.head._CHUNK_LOGITS", 32 * (1 + seed % 20)),
         patch.dict(KERNELS, {} if blocks else {"cpu": {}}),
     ):
         assert_fast_equals_plain(
@@ -117,7 +116,9 @@ def test_a_kernel_that_fails_or_errs_is_passed_over(caplog):
 @pytest.mark.parametrize("name", KERNELS["cuda"])
 def test_gpu_kernels_are_called_as_torch_declares_them(name):
     """On tensors with no data: this checks arguments and shapes, and no arithmetic."""
-    rows = [Row([0] * 80 + tail, [1] * (80 + len(tail))) for tail in ([1] * 99, [2] * 70, [3] * 2)]
+    rows = [
+        Sample([0] * 80 + tail, [1] * (80 + len(tail))) for tail in ([1] * 99, [2] * 70, [3] * 2)
+    ]
     packed = pack(rows, "meta")
     qkv = [
         torch.empty(1, heads, packed.ids.numel(), 64, device="meta").bfloat16().requires_grad_()
@@ -129,10 +130,10 @@ def test_gpu_kernels_are_called_as_torch_declares_them(name):
 
 @pytest.mark.parametrize(("kept", "passes"), [(1, (1, 2)), (0, (2, 2))])
 def test_a_prefix_is_read_once_and_what_is_kept_is_not_recomputed(kept, passes):
-    rows = [Row([5] * 40 + [tail] * 11, [0] * 48 + [1] * 3) for tail in range(4)]
+    rows = [Sample([5] * 40 + [tail] * 11, [0] * 48 + [1] * 3) for tail in range(4)]
     rows += [
-        Row([5] * 40 + [9] * 30, [0] * 70),
-        Row([*rows[0].ids, 7, 7], [*rows[0].weights, 0, 0]),
+        Sample([5] * 40 + [9] * 30, [0] * 70),
+        Sample([*rows[0].ids, 7, 7], [*rows[0].loss_mask, 0, 0]),
     ]
     learner, sizes = LocalLearner(tiny_model(), LearnerConfig(kept_gb=kept)), []
     body, runs = learner.model.model, []
@@ -162,7 +163,7 @@ def test_the_loss_is_a_mean_over_the_whole_batch(ranks):
     def model(input_ids, logits_to_keep, use_cache):
         return SimpleNamespace(logits=logits.expand(len(input_ids), len(logits_to_keep), 3))
 
-    rows = [Row([2, 0, 0], [0, 1, 1]), Row([2] + [1] * 6, [0] + [1] * 6)]
+    rows = [Sample([2, 0, 0], [0, 1, 1]), Sample([2] + [1] * 6, [0] + [1] * 6)]
     step = UpdateStep(model, Route(), "cpu")
     sums = sum(step.accumulate(share, Batch([], 8, 0)) for share in plan(rows, 1, ranks))
     assert sums[0].item() == pytest.approx(1.5)
@@ -171,18 +172,18 @@ def test_the_loss_is_a_mean_over_the_whole_batch(ranks):
 
 @given(seed=st.integers(0, 999), budget=st.integers(1, 60), ranks=st.integers(1, 5))
 def test_a_plan_has_each_row_once_and_equal_passes_within_the_budget(seed, budget, ranks):
-    rows = random_batch(seed, seed % 30).rows
+    rows = random_batch(seed, seed % 30).samples
     shares = plan(rows, budget, ranks)
     parts = [part for share in shares for part in share]
     assert len({len(share) for share in shares}) == 1 and shares[0]
     planned = [row for part in parts for row in part if row is not PADDING]
     assert sorted(map(id, planned)) == sorted(map(id, rows))
     assert all(len(part) == 1 or pack(part, "cpu").ids.numel() <= budget for part in parts)
-    assert not any(PADDING.weights)
+    assert not any(PADDING.loss_mask)
 
 
 def test_ranks_are_balanced_by_attention_cost_and_not_by_tokens():
-    rows = [Row([n] * size, [1] * size) for n, size in enumerate([24_000] + [2000] * 28)]
+    rows = [Sample([n] * size, [1] * size) for n, size in enumerate([24_000] + [2000] * 28)]
     [long], [short] = sorted(plan(rows, 10**6, 2), key=lambda share: len(share[0]))
     assert (len(long), len(short)) == (1, 28)
 
@@ -228,5 +229,5 @@ def test_a_mixture_of_experts_is_saved_under_the_names_that_vllm_reads(tmp_path,
 def test_a_gradient_that_is_not_finite_stops_training():
     with pytest.raises(UserError, match="not finite"):
         LocalLearner(tiny_model(), LearnerConfig()).update(
-            Batch([Row([1, 2], [0, math.nan])], 1, 1)
+            Batch([Sample([1, 2], [0, 1], advantage=math.nan)], 1, 1)
         )

@@ -5,8 +5,8 @@ from support import PRACTICE, lines_of, overrides, read_json, task_row, write_ro
 from autocompact.cli import main
 from autocompact.config import TasksConfig
 from autocompact.episode import Grade
-from autocompact.grading.grader import Grader
-from autocompact.runner.folder import read_episodes
+from autocompact.grading.grader import Grading
+from autocompact.records.folder import read_episodes
 from autocompact.tasks.load import load_tasks
 
 POOL = """\
@@ -53,7 +53,7 @@ def tasks(tmp_path, monkeypatch):
 
 
 def test_a_flaky_task_is_dropped(tasks, capsys, monkeypatch):
-    real, golds = Grader.grade, []
+    real, golds = Grading.grade, []
 
     async def fails_once(self, task, patch):
         golds.extend([patch] if patch else [])
@@ -63,7 +63,7 @@ def test_a_flaky_task_is_dropped(tasks, capsys, monkeypatch):
             else await real(self, task, patch)
         )
 
-    monkeypatch.setattr(Grader, "grade", fails_once)
+    monkeypatch.setattr(Grading, "grade", fails_once)
     [line] = lines_of(capsys, "validate", tasks, "tasks.limit=1", status=2).values()
     assert line["reason"] == "flaky: in run 3, the gold patch scores 0: a did not pass"
 
@@ -74,6 +74,6 @@ def test_training_validates_first_and_a_resumed_run_keeps_to_that(tasks, tmp_pat
     assert main([*words, "grpo.steps=2"]) == 0
     found = read_json(tmp_path / "run/validation.json")["tasks"]
     assert {line["instance_id"]: line["kept"] for line in found} == {"calc": True, "unsound": False}
-    monkeypatch.setattr("autocompact.runner.admit.validate_all", None)
+    monkeypatch.setattr("autocompact.jobs.admit.validate_all", None)
     assert main([*words, "grpo.steps=3"]) == 0
     assert [episode.start.task for episode in read_episodes(tmp_path / "run")] == ["calc"] * 6

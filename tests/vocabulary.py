@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 
 from support import shared
 
-from autocompact.formats.chat import ChatFormat
+from autocompact.models.formats.chat import ChatFormat
 
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"

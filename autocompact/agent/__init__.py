@@ -1,1 +1,1 @@
-"""One episode: the loop, its window and its tools."""
+"""One episode: the conversation with the model, and the agent that runs its tools."""

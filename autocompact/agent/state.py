@@ -1,36 +1,37 @@
 """What a strategy sees and may do after a step, and the check on what it returns."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import structs
 
+from autocompact.agent.requests import Requests
 from autocompact.agent.window import Window
-from autocompact.config import Config
-from autocompact.cost import payback_calls
+from autocompact.config import ConversationConfig
 from autocompact.episode import ASIDES, Message, ProbeVerdict, Purpose, Ruling, split_turns
 from autocompact.errors import UserError
-from autocompact.journal import Journal
-from autocompact.policies.base import Ruler
-from autocompact.policies.helper import Helper
-
-type Ask = Callable[[Purpose, list[Message]], Awaitable[None]]  # Makes a call, and stores it.
+from autocompact.models.base import TokenCounter
+from autocompact.records.cost import payback_calls
+from autocompact.records.journal import Journal
 
 
 class StepState:
+    """The `State` that a strategy and its tools are given. That protocol describes each method."""
+
     def __init__(
         self,
-        config: Config,
+        config: ConversationConfig,
         journal: Journal,
+        context: Sequence[Message],
         window: Window,
-        ruler: Ruler,
-        compressor: Helper,
-        ask: Ask,
+        counter: TokenCounter,
+        requests: Requests,
+        is_trained: bool,
     ) -> None:
         self._config, self._journal, self._episode = config, journal, journal.episode
-        self._window, self._compressor, self._ask = window, compressor, ask
-        self.size, self.count = ruler.size, ruler.count
+        self._window, self._requests, self._is_trained = window, requests, is_trained
+        self.size, self.count = counter.size, counter.count
         episode = journal.episode
-        self.context, self.history = [*episode.context], [[*turn] for turn in episode.history]
+        self.context, self.history = [*context], [[*turn] for turn in episode.history]
         self.opening, self.turns = split_turns(self.context)
         since = episode.steps_since_compaction
         self.steps_since_compaction = episode.steps if since is None else since
@@ -58,20 +59,24 @@ class StepState:
         self._journal.add(Ruling(self._next - 1, verdict))
 
     async def compress(self, instructions: str, text: str) -> str:
-        answered = await self._call("compress", self._compressor.request(instructions, text))
+        answered = await self._call(
+            "compress", self._requests.compressor.request(instructions, text)
+        )
         return answered[1].content.strip() if answered else ""
 
     async def _call(
         self, purpose: Purpose, context: list[Message]
     ) -> tuple[Message, Message] | None:
         """The request's last message and the reply: the stored ones, if the call was made."""
-        if self._config.job != "evaluate":
+        if self._is_trained:
             raise UserError(
                 "a strategy that calls a model of its own accord is for evaluation only"
             )
+        if self._episode.pending:
+            raise UserError("a strategy can call a model from `after_step`, but not from a tool")
         exchanges = self._episode.exchanges
         if self._next == len(exchanges):
-            await self._ask(purpose, context)
+            await self._requests.ask_aside(purpose, context)
         if self._next == len(exchanges):  # The endpoint found it too long.
             return None
         exchange, self._next = exchanges[self._next], self._next + 1

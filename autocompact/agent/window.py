@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from autocompact.compaction import Strategy
-from autocompact.episode import CUT_OFF, Message, split_turns
+from autocompact.config.prompts import SUMMARY_HEADING, Prompts
+from autocompact.episode import CUT_OFF, Message, only_compacts, split_turns
 from autocompact.errors import UserError
-from autocompact.formats.calls import split_at_call
-from autocompact.policies.base import Ruler, clip
-from autocompact.prompts import SUMMARY_HEADING, Prompts
+from autocompact.models.base import TokenCounter, clip
+from autocompact.models.formats.calls import split_at_call
 
 _SHRINK = 0.85
 
 
 class Window:
     def __init__(
-        self, strategy: Strategy, prompts: Prompts, ruler: Ruler, opening: list[Message]
+        self, strategy: Strategy, prompts: Prompts, counter: TokenCounter, opening: list[Message]
     ) -> None:
-        self._strategy, self._prompts, self._ruler = strategy, prompts, ruler
+        self.strategy, self._prompts, self._counter = strategy, prompts, counter
         self._opening = opening
         self.config, self.has_shrunk = strategy.config, False
         self.forces = strategy.always_forces or self.config.force_at is not None
@@ -29,7 +29,7 @@ class Window:
 
         Returns False if the strategy cannot summarize, so that the episode must end.
         """
-        if not (self.forces or (self._strategy.offers_tool and not self._strategy.holds)):
+        if not (self.forces or (self.strategy.offers_tool and not self.strategy.holds)):
             return False
         window = int(_SHRINK * min(self.config.window, refused))
         self.config, self.has_shrunk = structs.replace(self.config, window=window), True
@@ -38,10 +38,10 @@ class Window:
         return True
 
     def _set_limits(self) -> None:
-        config, strategy = self.config, self._strategy
+        config, strategy = self.config, self.strategy
         # An action's input plus output stays below the ceiling, so a summary always has room.
         self.ceiling, request = config.window, 0
-        if self.forces or self._strategy.offers_tool:
+        if self.forces or self.strategy.offers_tool:
             request = self._request_tokens()
             self.ceiling -= request + config.summary_limit
         # Forced compaction fires while a useful reply would still fit, and so would its request.
@@ -56,9 +56,9 @@ class Window:
         return self.trigger if self.forces else self.ceiling
 
     def check_opening(self, task: str) -> None:
-        size = self._ruler.size(self._opening)
+        size = self._counter.size(self._opening)
         if size >= self.trigger:
-            causes = {self._strategy.backstop: "backstop", self._threshold: "force_at"}
+            causes = {self.strategy.backstop: "backstop", self._threshold: "force_at"}
             key = causes.get(self.trigger, "window")
             raise UserError(
                 f"context.{key}={getattr(self.config, key)} leaves no room to work on {task}: "
@@ -67,16 +67,16 @@ class Window:
 
     def is_full(self, context: Sequence[Message]) -> bool:
         """A summary is forced."""
-        return self.forces and self._ruler.size(context) >= self.trigger
+        return self.forces and self._counter.size(context) >= self.trigger
 
     def fits(self, context: Sequence[Message], max_tokens: int) -> bool:
-        return self._ruler.size(context) <= self._room(max_tokens)
+        return self._counter.size(context) <= self._room(max_tokens)
 
     def with_usage(self, context: list[Message]) -> list[Message]:
         """Ends a new last message with how full the context is, if that is switched on."""
         if not self.config.show_usage:
             return context
-        note = f"\n[context: {self._ruler.size(context)} of {self.limit} tokens]"
+        note = f"\n[context: {self._counter.size(context)} of {self.limit} tokens]"
         return [*context[:-1], structs.replace(context[-1], content=context[-1].content + note)]
 
     def summary_context(
@@ -92,10 +92,10 @@ class Window:
         earlier = context[: len(context) - len(latest)]
         cap = self.config.observation_limit
         # The model has not seen the latest results yet, so cutting them rewrites nothing.
-        while (excess := self._ruler.size([*earlier, *latest, request]) - room) > 0:
+        while (excess := self._counter.size([*earlier, *latest, request]) - room) > 0:
             if not latest:  # Where sizes are estimates, earlier turns may be too long as well.
                 return self.summary_context(earlier) if turns else None
-            sizes = [self._ruler.count(m.content) for m in latest if m.role == "tool"]
+            sizes = [self._counter.count(m.content) for m in latest if m.role == "tool"]
             cap = min(cap, max(sizes, default=0)) - max(1, excess // max(1, len(sizes)))
             latest = [self._cut(message, cap) for message in turns[-1]] if cap > 0 else []
         return [*earlier, *latest, request]
@@ -113,11 +113,11 @@ class Window:
         turns = split_turns([m for m in context if (m.role, m.author) != ("user", "compressor")])[1]
         turns = [turn for turn in turns if not only_compacts(turn[0])]
         unseen = sum(not known.issuperset(turn) for turn in turns)  # Nothing else holds them.
-        for kept in range(min(len(turns), max(self._strategy.keep_turns, unseen)), -1, -1):
-            rebuilt = self._strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
+        for kept in range(min(len(turns), max(self.strategy.keep_turns, unseen)), -1, -1):
+            rebuilt = self.strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
             if rebuilt[-1] is summary:
                 rebuilt = self.with_usage(rebuilt)
-            if self._ruler.size(rebuilt) < self.trigger:
+            if self._counter.size(rebuilt) < self.trigger:
                 break
         return rebuilt
 
@@ -128,7 +128,7 @@ class Window:
     def _cut(self, message: Message, tokens: int) -> Message:
         if message.role != "tool":
             return message
-        content = clip(self._ruler, message.content, tokens)
+        content = clip(self._counter, message.content, tokens)
         return message if content == message.content else structs.replace(message, content=content)
 
     def _request_tokens(self) -> int:
@@ -137,7 +137,7 @@ class Window:
             Message("tool", "tool", self._prompts.compacting, call_id=""),
             Message("user", "harness", self._prompts.summary_request),
         ]
-        return self._ruler.size(self._opening + asking) - self._ruler.size(self._opening)
+        return self._counter.size(self._opening + asking) - self._counter.size(self._opening)
 
 
 def summary_in(reply: Message) -> str | None:
@@ -152,11 +152,3 @@ def summary_in(reply: Message) -> str | None:
     if not text.removeprefix(SUMMARY_HEADING) or text.startswith("<tool_call>"):
         return None
     return text if text.startswith(SUMMARY_HEADING) else f"{SUMMARY_HEADING}\n{text}"
-
-
-def calls_compact(reply: Message) -> bool:
-    return any(call.name == "compact" for call in reply.calls)
-
-
-def only_compacts(reply: Message) -> bool:
-    return {call.name for call in reply.calls} == {"compact"}

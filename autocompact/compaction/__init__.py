@@ -1,8 +1,6 @@
 """The compaction strategies, by their names in `context.strategy`."""
 
-from functools import cache
-
-from autocompact.compaction.base import State, Strategy, Summarize
+from autocompact.compaction.base import ContextTool, State, Strategy, Summarize
 from autocompact.compaction.guideline import Guideline
 from autocompact.compaction.keep_last import KeepLast
 from autocompact.compaction.llmlingua import LlmLingua
@@ -11,9 +9,9 @@ from autocompact.compaction.retrieval import Retrieval
 from autocompact.compaction.rubric import Rubric
 from autocompact.compaction.summaries import Held, Interval, Learned, SummaryIgnored, Threshold
 from autocompact.errors import UserError
-from autocompact.plugins import load_class
+from autocompact.utils import plugins
 
-__all__ = ["STRATEGIES", "State", "Strategy", "Summarize", "find_strategy"]
+__all__ = ["STRATEGIES", "ContextTool", "State", "Strategy", "Summarize", "find_strategy"]
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "none": Strategy,
@@ -31,14 +29,15 @@ STRATEGIES: dict[str, type[Strategy]] = {
 }
 
 
-@cache
 def find_strategy(name: str) -> type[Strategy]:
     if name in STRATEGIES:
         return STRATEGIES[name]
     if ":" not in name:
         choices = ", ".join(STRATEGIES)
         raise UserError(f"context.strategy cannot be {name!r}: use {choices}, or FILE.py:Class")
-    found = load_class(name, "context.strategy")
+    found = plugins.load(name, "context.strategy")
     if not (isinstance(found, type) and issubclass(found, Strategy)):
-        raise UserError(f"context.strategy: {name} is no subclass of autocompact's Strategy")
+        raise UserError(
+            f"context.strategy: {name} is no subclass of autocompact's Strategy (give the class)"
+        )
     return found

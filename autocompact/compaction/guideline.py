@@ -4,10 +4,9 @@ from functools import cached_property
 
 from msgspec import Struct, structs
 
-from autocompact.compaction.base import State, as_text
-from autocompact.compaction.history import HistoryCompressor
+from autocompact.compaction.base import HistoryCompressor, State, as_text
 from autocompact.episode import Message
-from autocompact.files import find, read_settings
+from autocompact.utils.files import find, read_settings
 
 
 class GuidelineFile(Struct, forbid_unknown_fields=True, kw_only=True):

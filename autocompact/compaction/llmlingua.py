@@ -5,8 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from autocompact.compaction.base import State
-from autocompact.compaction.history import HistoryCompressor
+from autocompact.compaction.base import HistoryCompressor, State
 from autocompact.compaction.side_models import loaded, with_model
 
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from autocompact.compaction.base import State, Strategy, Summarize
 from autocompact.config import ContextConfig
 from autocompact.episode import Message, ProbeVerdict
-from autocompact.files import find, read_settings
+from autocompact.utils.files import find, read_settings
 
 type Condition = Annotated[str, Meta(pattern=r"^[a-z][a-z_]*$")]
 _SHORTEST_QUOTE = 6

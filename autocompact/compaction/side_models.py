@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from autocompact.errors import UserError
-from autocompact.files import find_model
+from autocompact.utils.files import find_model
 
 type Loader = Callable[[str], Any]
 

@@ -4,13 +4,13 @@ import asyncio
 import os
 from dataclasses import replace
 
-from autocompact.cache import without_passwords
 from autocompact.config import SandboxConfig
 from autocompact.environments.package_settings import package_settings, paths_to_mount
 from autocompact.errors import Unavailable, UserError
 from autocompact.sandbox.base import Environment, Result
 from autocompact.sandbox.bubblewrap import open_bubblewrap
 from autocompact.sandbox.limits import host_memory
+from autocompact.utils.cache import without_passwords
 
 _SECONDS = 6 * 3600
 

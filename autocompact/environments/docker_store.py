@@ -14,18 +14,18 @@ from typing import Any
 from docker.errors import APIError, NotFound
 from docker.utils import parse_repository_tag
 
-from autocompact.cache import cache_folder, without_passwords
 from autocompact.config import ImagesConfig, SandboxConfig
 from autocompact.environments import registry
 from autocompact.environments.host import HostParts
 from autocompact.environments.package_settings import package_settings, paths_in
-from autocompact.environments.seal import SEAL_VERSION, seal
+from autocompact.environments.sanitize import SANITIZE_VERSION, sanitize
 from autocompact.errors import InfrastructureError, Unavailable, UserError
-from autocompact.hashing import digest
 from autocompact.sandbox.base import REPOSITORY, Environment
 from autocompact.sandbox.docker import daemon, daemon_errors, open_docker
 from autocompact.tasks.git_source import check_out
 from autocompact.tasks.task import Checkout, Image
+from autocompact.utils.cache import cache_folder, without_passwords
+from autocompact.utils.hashing import digest
 
 
 class DockerStore:
@@ -48,7 +48,7 @@ class DockerStore:
 
     def image(self, image: Image) -> Environment:
         found = self._obtain(image.name)
-        return self._sealed(found["Id"], image.exports, found["Id"])
+        return self._sanitized(found["Id"], image.exports, found["Id"])
 
     def build(self, checkout: Checkout) -> Environment:
         base = self._obtain(checkout.image or "")["Id"]
@@ -64,7 +64,7 @@ class DockerStore:
                 (folder / "Dockerfile").write_text("\n".join(steps))
 
             self._send(fill, lambda file: self._build(file, name, settings))
-        return self._sealed(name, (), digest(base, checkout))
+        return self._sanitized(name, (), digest(base, checkout))
 
     def host(self, parts: HostParts) -> Environment:
         if not self._is_local:
@@ -78,17 +78,17 @@ class DockerStore:
         environment = parts.environment(name)
         if environment.bare:
             return environment
-        return replace(environment, root=self._seal(environment, (), add_hook=False))
+        return replace(environment, root=self._sanitize(environment, (), add_hook=False))
 
-    def _sealed(self, image: str, exports: Sequence[str], content: str) -> Environment:
-        return Environment(self._seal(Environment(image), exports, add_hook=True), content)
+    def _sanitized(self, image: str, exports: Sequence[str], content: str) -> Environment:
+        return Environment(self._sanitize(Environment(image), exports, add_hook=True), content)
 
-    def _seal(self, environment: Environment, exports: Sequence[str], add_hook: bool) -> str:
-        name = f"autocompact/sealed:{digest(environment.root, exports, SEAL_VERSION)}"
+    def _sanitize(self, environment: Environment, exports: Sequence[str], add_hook: bool) -> str:
+        name = f"autocompact/sanitized:{digest(environment.root, exports, SANITIZE_VERSION)}"
 
         async def make() -> None:
             async with open_docker(environment, SandboxConfig()) as container:
-                await seal(container, exports, add_hook)
+                await sanitize(container, exports, add_hook)
                 await container.save(name)
 
         if not self._find(name):

@@ -11,15 +11,15 @@ from typing import Any
 
 import msgspec
 
-from autocompact.cache import built, cache_folder, is_built, run_on_host
 from autocompact.config import ImagesConfig, SandboxConfig
 from autocompact.environments import registry
 from autocompact.environments.host import HostParts
-from autocompact.environments.seal import SEAL_VERSION, seal
+from autocompact.environments.sanitize import SANITIZE_VERSION, sanitize
 from autocompact.errors import Unavailable, UserError
 from autocompact.sandbox.apptainer import open_apptainer
 from autocompact.sandbox.base import SPOOL, Environment, Opener
 from autocompact.tasks.task import Checkout, Image
+from autocompact.utils.cache import built, cache_folder, is_built, run_on_host
 
 _VARIABLES = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
@@ -32,11 +32,11 @@ class FolderStore:
         self._config, self._opener = config, opener
 
     def check_disk(self, images: Collection[Image]) -> None:
-        missing = sum(not is_built("images", (image, SEAL_VERSION)) for image in images)
+        missing = sum(not is_built("images", (image, SANITIZE_VERSION)) for image in images)
         registry.check_disk(cache_folder("images"), missing, self._config, unpacked=True)
 
     def image(self, image: Image) -> Environment:
-        folder = built("images", (image, SEAL_VERSION), lambda to: self._make(image, to))
+        folder = built("images", (image, SANITIZE_VERSION), lambda to: self._make(image, to))
         return Environment(str(folder / "root"), (folder / "digest").read_text())
 
     def build(self, checkout: Checkout) -> Environment:
@@ -46,9 +46,9 @@ class FolderStore:
         def make(root: Path) -> None:
             parts.fill(root)
             if parts.tree:
-                self._seal(parts.environment(str(root)), (), add_hook=False)
+                self._sanitize(parts.environment(str(root)), (), add_hook=False)
 
-        return parts.environment(str(built("roots", (str(parts), SEAL_VERSION), make)))
+        return parts.environment(str(built("roots", (str(parts), SANITIZE_VERSION), make)))
 
     def _make(self, image: Image, folder: Path) -> None:
         self.check_disk([image])
@@ -72,7 +72,9 @@ class FolderStore:
         (folder / "digest").write_text(digest)
         (root / SPOOL[1:]).mkdir(exist_ok=True)
         variables = dict(entry.split("=", 1) for entry in settings.get("Env") or [])
-        self._seal(Environment(str(root), variables=_VARIABLES | variables), image.exports, True)
+        self._sanitize(
+            Environment(str(root), variables=_VARIABLES | variables), image.exports, True
+        )
 
     def _fetch(self, name: str, target: str) -> None:
         if archive := registry.archive_with(name, self._config):
@@ -90,12 +92,12 @@ class FolderStore:
 
         registry.pull_patiently(source, pull, self._config)
 
-    def _seal(self, environment: Environment, exports: Sequence[str], add_hook: bool) -> None:
+    def _sanitize(self, environment: Environment, exports: Sequence[str], add_hook: bool) -> None:
         async def run() -> None:
             async with self._opener(
                 replace(environment, writable=True), SandboxConfig()
             ) as sandbox:
-                await seal(sandbox, exports, add_hook)
+                await sanitize(sandbox, exports, add_hook)
 
         asyncio.run(run())
 

@@ -10,15 +10,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from autocompact.cache import built, run_on_host
 from autocompact.environments.builder import build
-from autocompact.environments.seal import WITNESS_HOOK
+from autocompact.environments.sanitize import WITNESS_HOOK
 from autocompact.errors import Unavailable, UserError
-from autocompact.hashing import digest
-from autocompact.quoting import shell
-from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Environment
+from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Environment, shell
 from autocompact.tasks.git_source import check_out
 from autocompact.tasks.task import Checkout, InlineFiles, SourceRelease
+from autocompact.utils.cache import built, run_on_host
+from autocompact.utils.hashing import digest
 
 _SYSTEM = [*map(Path, ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"])]
 _SETTINGS = ["/etc/alternatives", "/etc/ld.so.cache", "/etc/mime.types", "/etc/protocols"]

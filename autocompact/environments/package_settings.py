@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from autocompact.cache import without_passwords
+from autocompact.utils.cache import without_passwords
 
 _PIP_KEYS = (
     "index-url extra-index-url find-links no-index trusted-host cert proxy timeout default-timeout "

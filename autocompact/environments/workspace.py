@@ -83,9 +83,15 @@ _IS_ALONE = "set -- /proc/[0-9]*; printf $(($# <= 3))"
 
 
 class Workspace:
-    def __init__(self, sandbox: Sandbox, shares_disk: bool = False) -> None:
-        """With `shares_disk`, something other than this sandbox can have filled its disk."""
+    def __init__(
+        self, sandbox: Sandbox, shares_disk: bool = False, counts_processes: bool = True
+    ) -> None:
+        """With `shares_disk`, something other than this sandbox can have filled its disk.
+
+        Without `counts_processes`, we cannot tell the back end's processes from the agent's.
+        """
         self.sandbox, self._shares_disk = sandbox, shares_disk
+        self._counts_processes = counts_processes
         self.is_still = False  # At the latest patch, no process ran that could change files since.
         self.left_out: list[str] = []  # The changed files that the latest patch does not hold.
 
@@ -149,7 +155,8 @@ class Workspace:
         names = b"".join(path + b"\0" for path in sorted(left_out))
         script = f"{opening}{_REFRESH}{store}{_ADD_NEW}{command}"
         result = await self.sandbox.run(script, SECONDS, limit, names)
-        self.is_still = result.output.startswith(b"1") and not result.exit_code
+        is_alone = self._counts_processes and result.output.startswith(b"1")
+        self.is_still = is_alone and not result.exit_code
         return replace(result, output=result.output[1:])
 
     async def reset(self, patch: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Grades the answers to questions: by exact match and F1, or as mathematics."""
 
+import dataclasses
 import json
 import re
 import unicodedata
@@ -11,14 +12,13 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from autocompact.environments.sandboxes import Sandboxes
 from autocompact.environments.workspace import SECONDS
 from autocompact.episode import Grade
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.quoting import shell
-from autocompact.sandbox.base import Sandbox
+from autocompact.grading.base import Submission
+from autocompact.sandbox.base import Sandbox, shell
 from autocompact.tasks.questions import ANSWER_FILE
-from autocompact.tasks.task import Answers, InlineFiles, Task
+from autocompact.tasks.task import Answers, InlineFiles
 
 _ANSWER_BYTES, _OUTPUT_BYTES = 1 << 16, 1 << 22
 _PUNCTUATION = re.compile(r"((?<=\d)[./](?=\d)|(?<!\S)-(?=\d))|[^\w\s]|_")
@@ -36,19 +36,26 @@ for right, text in pairs:
 """
 
 
-async def grade_answers(task: Task, answers: Answers, patch: bytes, sandboxes: Sandboxes) -> Grade:
+class AnswerGrader:
+    """The grader of tasks that are questions."""
+
+    async def grade(self, submission: Submission) -> Grade:
+        """Compare the answer file that the patch writes with the accepted answers."""
+        assert submission.task.answers
+        return await _grade_answers(submission, submission.task.answers)
+
+
+async def _grade_answers(submission: Submission, answers: Answers) -> Grade:
     libraries = _libraries() if answers.maths else None
-    bare = replace(task, repository=InlineFiles({}, libraries=libraries))
-    async with sandboxes.open(bare) as workspace:
-        if patch.strip() and (applied := await workspace.apply(patch)).exit_code:
-            return Grade(False, reason=f"The patch does not apply: {applied.text}")
+    bare = replace(submission.task, repository=InlineFiles({}, libraries=libraries))
+    async with dataclasses.replace(submission, task=bare, network=False).open() as sandbox:
         command = (
             f"[ -f {ANSWER_FILE} -a ! -L {ANSWER_FILE} ] && head -c {_ANSWER_BYTES} {ANSWER_FILE}"
         )
-        text = (await workspace.sandbox.run(command, SECONDS, _ANSWER_BYTES)).text
+        text = (await sandbox.run(command, SECONDS, _ANSWER_BYTES)).text
         pairs = list(zip(answers.accepted, given_answers(text, len(answers.accepted)), strict=True))
         if libraries:
-            exact = await _as_mathematics(workspace.sandbox, libraries, pairs)
+            exact = await _as_mathematics(sandbox, libraries, pairs)
             overlap = [float(won) for won in exact]
         else:
             exact = [any(_words(a) == _words(given) for a in right) for right, given in pairs]

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from autocompact.grading import wrong_tests
 from autocompact.grading.protected import protector
-from autocompact.hashing import digest
 from autocompact.tasks.patches import split_patch
 from autocompact.tasks.task import Task
+from autocompact.utils.hashing import digest
 
 _MOST_FILES, _MOST_TESTS = 24, 50
 _WORDS = "again default empty nested other plain repeated value".split()

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from autocompact.environments.workspace import BASE, PATCH_BYTES, SECONDS, Workspace
-from autocompact.quoting import shell
+from autocompact.sandbox.base import shell
 from autocompact.tasks.patches import Change, folder_of_tests, is_named_as_test, paths_of, without
 from autocompact.tasks.task import SourceRelease, Task
 

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from autocompact.environments.seal import WITNESS_FOLDER
+from autocompact.environments.sanitize import WITNESS_FOLDER
 from autocompact.environments.workspace import PATCH_BYTES, SECONDS, Workspace
 from autocompact.errors import BrokenTask, SandboxLost
 from autocompact.grading.controls import Controls, likely_files, make_controls
-from autocompact.grading.verdict import Verdict, judge_run
+from autocompact.grading.verdict import RunVerdict, judge_run
 from autocompact.grading.witness import GUARDED, RECORD
-from autocompact.quoting import shell
-from autocompact.sandbox.base import REPOSITORY
+from autocompact.sandbox.base import REPOSITORY, shell
 from autocompact.tasks.official import END, START, as_run, grading
 from autocompact.tasks.patches import Change, join_patch
 from autocompact.tasks.task import Task
@@ -42,7 +41,7 @@ _KEEP_VERSION = (
 
 @dataclass(frozen=True)
 class Run:
-    verdict: Verdict
+    verdict: RunVerdict
     log: str
     controls: Controls
     seconds: float = 0
@@ -64,7 +63,7 @@ async def run_tests(
 ) -> Run:
     """With `guarded`, controls stand among the tests."""
     # The tests go in first: if they do not apply, the fault cannot be the candidate's.
-    tests, controls, nothing = task.test_patch.encode(), Controls(), Verdict(False, [])
+    tests, controls, nothing = task.test_patch.encode(), Controls(), RunVerdict(False, [])
     has_tests = bool(tests.strip()) and (guarded or not task.eval_script)
     applied = await workspace.apply(tests) if has_tests else None
     if applied and applied.exit_code and not task.eval_script:

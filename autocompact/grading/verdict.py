@@ -31,7 +31,7 @@ _EXTRAS = [
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RunVerdict:
     official: bool
     failed: list[str]  # The required tests that do not hold under the stricter rules.
     never_ran: dict[str, str] = field(default_factory=dict)  # Of those, with the nearest that did.
@@ -72,7 +72,9 @@ class Results:
         return {status for id_, status in self.statuses.items() if pattern.search(id_)}
 
 
-def judge_run(task: Task, log: str, record: str = "", controls: Controls = _NO_CONTROLS) -> Verdict:
+def judge_run(
+    task: Task, log: str, record: str = "", controls: Controls = _NO_CONTROLS
+) -> RunVerdict:
     if _runner(task) == "sympy":
         log = re.sub(r"(?m)^(.{500}).+", r"\1", log)  # Its parser is quadratic in a line's length.
     tripped = set()
@@ -111,7 +113,7 @@ def judge_run(task: Task, log: str, record: str = "", controls: Controls = _NO_C
     absent = [test for test in failed if not (logged.of(test) or reported.of(test))]
     is_disputed = bool(failed) and all(map(printed.passed, failed))
     nearest = _nearest(absent, {*logged.statuses, *reported.statuses}, controls)
-    return Verdict(official, failed, nearest, frozenset(tripped), is_disputed)
+    return RunVerdict(official, failed, nearest, frozenset(tripped), is_disputed)
 
 
 def parse(task: Task, text: str) -> dict[str, str]:

@@ -6,16 +6,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from autocompact.agent.scaffold import Scaffold
+from autocompact.analysis.task_list import check_other_run
 from autocompact.compaction import find_strategy
 from autocompact.config import Config, ContextConfig, HelperConfig, JudgeConfig, PolicyConfig
-from autocompact.data.examples import find_examples
+from autocompact.config.prompts import load_prompts, load_protocol
+from autocompact.environments.backends import load_backend
 from autocompact.errors import UserError
-from autocompact.evaluate.difficulty import check_other_run
-from autocompact.files import find, find_model
-from autocompact.policies.request import check_request, check_sampler_request
-from autocompact.prompts import load_prompts, load_protocol
-from autocompact.recipe import Job
+from autocompact.grading.grader import load_grader
+from autocompact.jobs.recipe import Job
+from autocompact.models.request import check_request, check_sampler_request
+from autocompact.records.examples import find_examples
+from autocompact.rl.rewards import load_shaping
+from autocompact.rl.samples import load_loss
 from autocompact.tasks.sources import find_source
+from autocompact.utils.files import find, find_model
 
 _NESTED_EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
 
@@ -113,6 +118,7 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         _check_vllm_temperature(config.policy.sampling_temperature)
     _check_context(config.context)
     _check_strategy(config, coming)
+    _check_plugins(config)
     if config.limits.usd and not config.prices.are_set:
         raise UserError("limits.usd needs prices: set prices.preset, or prices.input and output")
     if config.job == "evaluate" and config.evaluation.difficulty_from:
@@ -129,13 +135,25 @@ def _check_job(config: Config, coming: Collection[Path]) -> None:
         raise UserError("cluster.tensor_parallel must divide cluster.sampler_gpus")
 
 
+def _check_plugins(config: Config) -> None:
+    """Load the users' own parts, so that a fault in one shows before the first stage starts."""
+    Scaffold(config)
+    load_grader(config)
+    load_shaping(config.grpo, config)
+    load_loss(config.grpo)
+    if ":" in config.sandbox.backend:
+        load_backend(config.sandbox.backend, config.images)
+    if config.grader and config.evaluation.official:
+        raise UserError("evaluation.official grades by the tasks' tests, so it takes no `grader`")
+
+
 def _check_strategy(config: Config, coming: Collection[Path]) -> None:
     context = config.context
     strategy = find_strategy(context.strategy)(context)
     if Path(context.guideline) not in coming:
         strategy.inputs()
     if config.job == "optimize":
-        from autocompact.optimize.optimizer import load_instructions
+        from autocompact.jobs.optimizer import load_instructions
 
         load_instructions(config)
         if context.strategy != "guideline":

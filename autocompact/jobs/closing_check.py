@@ -6,14 +6,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from autocompact.agent.scaffold import Scaffold
 from autocompact.config import Config, EvaluationConfig, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import UserError
 from autocompact.jobs.checks import check_installed
-from autocompact.models import read_limits
-from autocompact.recipe import Job
-from autocompact.runner.folder import read_manifest
-from autocompact.runner.preflight import check_room
+from autocompact.jobs.recipe import Job
+from autocompact.models.weights import read_limits
+from autocompact.records.folder import read_manifest
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.task import Task
 
@@ -74,12 +74,12 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
     job = Job(check, {ARM: check})
     check_installed([job])
     if check.runtime == "ray":
-        from autocompact.runner.nodes import sandbox_nodes
+        from autocompact.cluster.nodes import sandbox_nodes
 
         sandbox_nodes(check, tasks[0])
     else:
         Sandboxes(check).check(tasks)
-    check_room(replace(check, policy=replace(config.policy, backend="local")), tasks)
+    Scaffold(replace(check, policy=replace(config.policy, backend="local"))).check_room(tasks)
     return job, tasks
 
 

@@ -10,19 +10,30 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import requires
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from autocompact.cache import run_on_host
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
+from autocompact.episode import Episode
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.files import find_model
-from autocompact.grading.grader import Grader
-from autocompact.hashing import digest
-from autocompact.runner.folder import LIBRARIES, installed_versions
+from autocompact.grading.grader import Grading
+from autocompact.jobs.sections import gpus_of, mode_of
+from autocompact.records.folder import LIBRARIES, installed_versions
+from autocompact.rl.batch import Batch
+from autocompact.rl.samples import Scored
+from autocompact.rollout.runner import Attempt
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.task import Task
+from autocompact.utils.cache import run_on_host
+from autocompact.utils.concurrency import for_each
+from autocompact.utils.files import find_model
+from autocompact.utils.hashing import digest
+from autocompact.utils.stopping import run_loop
+
+if TYPE_CHECKING:
+    from autocompact.trainer.runtime import Runtime
 
 _CUDA_13_DRIVER = 580
 _GOLD_TRIES = 3  # Some tasks are unsound on any node.
@@ -57,8 +68,6 @@ def examine(config: Config) -> Iterator[Finding]:
         findings = _on_ray(config, tasks) if config.runtime == "ray" else _here(config, tasks)
         yield from findings
         if config.job == "grpo" and all(finding.passed for finding in findings):
-            from autocompact.jobs.trial_rollout import trial_rollout
-
             yield _finding("all", "rollout", partial(trial_rollout, config, tasks))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -71,10 +80,10 @@ def _here(config: Config, tasks: Sequence[Task]) -> list[Finding]:
 def _on_ray(config: Config, tasks: Sequence[Task]) -> list[Finding]:
     import ray
 
-    from autocompact.runner.cluster import join_cluster, within
-    from autocompact.runner.nodes import by_preference, live_nodes
+    from autocompact.cluster.connection import join_cluster, within
+    from autocompact.cluster.nodes import by_preference, live_nodes
 
-    join_cluster(config)
+    join_cluster(config.cluster, gpus_of(config))
     nodes, wanted, started = live_nodes(), config.cluster.sandbox_resource, {}
     hosts = [node for node in nodes if not wanted or wanted in node.resources]
     for node in nodes:
@@ -164,13 +173,49 @@ def _check_gpus(config: Config) -> str:
 
 def _check_sandbox(config: Config, tasks: Sequence[Task]) -> str:
     sandboxes = Sandboxes(config)
-    sandboxes.check(tasks)
+    sandboxes.check(tasks, mode_of(config).network)
     return f"{sandboxes.backend(tasks[0])}, with room for its {len(tasks)} tasks"
 
 
 def _grade(config: Config, tasks: Sequence[Task]) -> str:
     for task in tasks[:_GOLD_TRIES]:
-        grader = Grader(config, Sandboxes(config))
-        if (grade := asyncio.run(grader.grade(task, task.gold_patch.encode()))).resolved:
+        grader = Grading(config, Sandboxes(config), mode=mode_of(config))
+        if (grade := run_loop(grader.grade(task, task.gold_patch.encode()))).resolved:
             return f"{task.id} is resolved"
     raise UserError(f"it does not resolve {task.id}: {grade.output[-300:]}")
+
+
+_EPISODES = 8  # So that several replicas take part.
+
+
+def trial_rollout(config: Config, tasks: Sequence[Task]) -> str:
+    from autocompact.jobs.grpo import start_runtime
+
+    config = replace(config, limits=replace(config.limits, steps=2))
+    gap = run_loop(_gap(config, tasks[0], start_runtime(config, tasks)))
+    text = f"the sampler's and the learner's log-probabilities differ by {gap:.2g}"
+    if not gap <= config.grpo.max_gap:
+        raise UserError(f"{text}, above grpo.max_gap={config.grpo.max_gap:g}")
+    return text
+
+
+async def _gap(config: Config, task: Task, runtime: Runtime) -> float:
+    try:
+        await runtime.publish(0)
+        attempts = [Attempt("trial", task.id, task, n, n) for n in range(_EPISODES)]
+        episodes: list[Episode] = []
+
+        async def run(attempt: Attempt) -> None:
+            episodes.append(await runtime.run(attempt))
+
+        await for_each(attempts, run, _EPISODES)
+        if failed := [episode for episode in episodes if not episode.grade]:
+            raise UserError(f"an episode failed: {failed[0].failures[-1]}")
+        samples = [s for episode in episodes for s in Scored(episode, 0, 0).samples(0.0, 0)]
+        batch = Batch(samples, 1, 0.0, config.policy.sampling_temperature)
+        gap = (await asyncio.to_thread(runtime.learner.update, batch))["gap"]
+    finally:
+        await runtime.close()
+    if gap is None:
+        raise UserError("no token came from the weights that were just published")
+    return gap

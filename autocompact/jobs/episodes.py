@@ -1,6 +1,5 @@
-"""Collection and evaluation: every task, for every arm and repeat. They differ by the judge."""
+"""What collection and evaluation share: running a list of episodes, with a progress bar."""
 
-import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -12,25 +11,22 @@ from pathlib import Path
 from tqdm import tqdm
 
 from autocompact.agent.review import Question, Reviewer, Verdict
-from autocompact.collect.judge import load_judge
+from autocompact.annotation.judge import load_judge
 from autocompact.config import Config
-from autocompact.data.pairs import write_pairs
 from autocompact.episode import Episode
 from autocompact.errors import Stopped
-from autocompact.evaluate.budgets import record_budgets
-from autocompact.evaluate.harness import rescore
-from autocompact.evaluate.predictions import write_predictions
-from autocompact.evaluate.regrade import grade_the_rest
-from autocompact.evaluate.roster import write_roster
-from autocompact.hashing import derive_seed
-from autocompact.journal import read_grade
-from autocompact.policies.load import load_policy
-from autocompact.recipe import Job
-from autocompact.runner.admit import admit
-from autocompact.runner.folder import journal_path, read_episodes, record_manifest
-from autocompact.runner.identity import identity
-from autocompact.runner.runner import Attempt, Runner, for_each
+from autocompact.jobs.admit import admit
+from autocompact.jobs.identity import identity, record_run
+from autocompact.jobs.recipe import Job
+from autocompact.jobs.sections import mode_of
+from autocompact.models.load import load_policy
+from autocompact.records.folder import journal_path
+from autocompact.records.journal import read_grade
+from autocompact.rollout.runner import Attempt, Runner
 from autocompact.tasks.task import Task
+from autocompact.utils.concurrency import for_each
+from autocompact.utils.hashing import derive_seed
+from autocompact.utils.stopping import run_loop
 
 log = logging.getLogger(__name__)
 type Run = Callable[[Attempt], Awaitable[Episode]]
@@ -38,35 +34,15 @@ type Run = Callable[[Attempt], Awaitable[Episode]]
 _ERRORS_IN_A_ROW = 32
 
 
-def run_episodes(job: Job, tasks: Sequence[Task]) -> list[Task]:
-    """Gives the tasks that were admitted."""
-    run = Path(job.config.out)
+def begin(job: Job, tasks: Sequence[Task]) -> list[Task]:
+    """Record the run's settings, and return the tasks that are admitted to it."""
     identities = {arm: identity(config, tasks) for arm, config in job.arms.items()}
-    record_manifest(run, job.config, identities, job.arms)
-    tasks = admit(job.config, tasks)
-    if job.config.job == "evaluate":
-        write_roster(job.config, tasks)
-    try:
-        for arm, config in job.arms.items():
-            Attempts(arm, config, _attempts(arm, config, tasks)).run()
-    finally:
-        if job.config.job == "collect":  # Also when a cap or a quota has stopped it.
-            from autocompact.collect.export import export
-
-            log.info("%d examples in %s", export(job.config).examples, run / "data")
-    if job.config.job == "evaluate":
-        write_predictions(run, list(job.arms))
-        if job.config.evaluation.pairs:
-            log.info("%d pairs in %s", write_pairs(run, read_episodes(run)), run / "data")
-        record_budgets(job.config)
-        grade_the_rest(job.config, tasks)
-        if job.config.evaluation.official:
-            rescore(job.config, tasks)
-    return tasks
+    record_run(job.config, identities, job.arms)
+    return admit(job.config, tasks)
 
 
-def _attempts(arm: str, config: Config, tasks: Sequence[Task]) -> Iterator[Attempt]:
-    """The arm is no part of the seed, so that arms can be compared in pairs."""
+def attempts_of(arm: str, config: Config, tasks: Sequence[Task]) -> Iterator[Attempt]:
+    """Yield each task's repeats. The arm is no part of the seed, so that arms are paired."""
     for repeat, task in product(range(config.repeats), tasks):
         yield Attempt(arm, task.id, task, repeat, derive_seed(config.seed, task.id, repeat))
 
@@ -88,12 +64,12 @@ class Attempts:
                 self._left.append(attempt)
         self._total = len(self._left) + self._counts.total()
 
-    def run(self) -> None:
+    def run(self, judged: bool = False) -> None:
         """The model loads before the event loop starts, so that Ctrl-C can interrupt that."""
         if not self._left:
             return
         config, closing = self._config, AsyncExitStack()
-        self._judge = load_judge(config) if config.job == "collect" else None
+        self._judge = load_judge(config) if judged else None
         run, at_once = _start(
             config, self._left[0].task, self._review if self._judge else None, closing
         )
@@ -122,7 +98,7 @@ class Attempts:
                 raise Stopped(f"all {self._total} episodes failed. {self._latest_error}")
 
         with bar as self._bar:
-            asyncio.run(run_all())
+            run_loop(run_all())
 
     async def _run_one(self, run: Run, attempt: Attempt) -> None:
         is_new = not journal_path(Path(self._config.out), attempt.id).exists()
@@ -156,20 +132,21 @@ def _start(
     config: Config, task: Task, reviewer: Reviewer | None, closing: AsyncExitStack
 ) -> tuple[Run, int]:
     """What runs an episode, and how many it takes at once."""
+    mode = mode_of(config)
     if config.runtime == "local":
         policy = load_policy(config)
         closing.push_async_callback(policy.close)
-        closing.push_async_callback((runner := Runner(config, policy, reviewer)).close)
+        closing.push_async_callback((runner := Runner(config, policy, reviewer, mode)).close)
         return runner.run, config.concurrency
 
-    from autocompact.runner.nodes import sandbox_nodes
-    from autocompact.runner.replicas import Replicas
-    from autocompact.runner.workers import EpisodeWorkers
+    from autocompact.cluster.fixed_replicas import FixedReplicas
+    from autocompact.cluster.nodes import sandbox_nodes
+    from autocompact.cluster.workers import EpisodeWorkers
 
-    nodes = sandbox_nodes(config, task)
-    sampler = Replicas(config) if config.policy.in_job else None
+    nodes = sandbox_nodes(config, task, mode.network)
+    sampler = FixedReplicas(config) if config.policy.in_job else None
     if sampler:
         closing.push_async_callback(sampler.close)
-    workers = EpisodeWorkers(config, nodes, sampler, reviewer)
+    workers = EpisodeWorkers(config, mode, nodes, sampler, reviewer)
     closing.callback(workers.close)
     return workers.run, config.concurrency * workers.count

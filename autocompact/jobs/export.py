@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 
 from autocompact.errors import UserError
-from autocompact.formats.load import load_format
-from autocompact.keeping import atomic_folder, damage_in
-from autocompact.lineage import write_lineage
-from autocompact.models import read_model
-from autocompact.runner.folder import read_manifest
-from autocompact.runner.identity import model_identity
-from autocompact.train.learner import trainable
-from autocompact.train.lora import add_adapters, merged_weights
-from autocompact.train.resuming import saved_checkpoints
-from autocompact.train.shards import load_state, read_layout
+from autocompact.jobs.identity import model_identity
+from autocompact.jobs.lineage import write_lineage
+from autocompact.models.formats.load import load_format
+from autocompact.models.weights import read_model
+from autocompact.records.folder import read_manifest
+from autocompact.trainer.learner import trainable
+from autocompact.trainer.lora import add_adapters, merged_weights
+from autocompact.trainer.resuming import saved_checkpoints
+from autocompact.trainer.shards import load_state, read_layout
+from autocompact.utils.results import atomic_folder, damage_in
 
 
 def export_checkpoint(source: Path, output: Path, base: str | None = None) -> Path:
@@ -41,7 +41,7 @@ def export_checkpoint(source: Path, output: Path, base: str | None = None) -> Pa
             raise UserError(f"{config.policy.model} has changed since the run started from it")
     except UserError as error:
         raise UserError(f"{error}: {advice}") from error
-    model = read_model(config, getattr(torch, read_layout(checkpoint).dtype))
+    model = read_model(config.policy.model, getattr(torch, read_layout(checkpoint).dtype))
     add_adapters(model, config.learner, config.seed)
     if config.learner.lora_rank:
         for weight in trainable(model).values():

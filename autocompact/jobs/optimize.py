@@ -13,32 +13,33 @@ from autocompact.compaction.guideline import GuidelineFile, load_guideline
 from autocompact.config import Config, EvaluationConfig
 from autocompact.episode import FORMAT_VERSION, Episode
 from autocompact.errors import UserError
-from autocompact.files import write_json
-from autocompact.hashing import digest
-from autocompact.jobs.episodes import run_episodes
-from autocompact.keeping import write_result
-from autocompact.optimize.optimizer import (
+from autocompact.jobs import evaluate
+from autocompact.jobs.admit import admit
+from autocompact.jobs.identity import identity, record_run
+from autocompact.jobs.optimizer import (
     Optimizer,
     about_episodes,
     about_guideline,
     load_instructions,
     proposed,
 )
-from autocompact.recipe import Job
+from autocompact.jobs.recipe import Job
+from autocompact.records.folder import read_episodes
 from autocompact.report.results import OPTIMIZATION, read_results
-from autocompact.runner.admit import admit
-from autocompact.runner.folder import read_episodes, record_manifest
-from autocompact.runner.identity import identity
 from autocompact.tasks.task import Task
+from autocompact.utils.files import write_json
+from autocompact.utils.hashing import digest
+from autocompact.utils.results import write_result
 
 log = logging.getLogger(__name__)
 type Episodes = dict[str, list[Episode]]  # The graded ones, by task.
 
 
-def run_optimize(config: Config, tasks: Sequence[Task]) -> None:
-    run = Path(config.out)
+def run(job: Job, tasks: Sequence[Task]) -> None:
+    """Optimize the guideline, and leave the results in `ut.yaml` and `utco.yaml`."""
+    config = job.config
     prompts = {"optimize.prompts": digest(load_instructions(config))}
-    record_manifest(run, config, {"optimize": identity(config, tasks) | prompts})
+    record_run(config, {"optimize": identity(config, tasks) | prompts})
     _Optimization(config, admit(config, tasks)).run()
 
 
@@ -141,8 +142,7 @@ class _Optimization:
             arm: replace(config.context, guideline=path) if path else plain
             for arm, path in arms.items()
         }
-        mark.parent.mkdir(exist_ok=True)
-        run_episodes(
+        evaluate.run(
             Job(config, {a: replace(config, context=c) for a, c in contexts.items()}), tasks
         )
         mark.touch()

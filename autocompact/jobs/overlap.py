@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from autocompact.config import Config, PolicyConfig, TasksConfig
-from autocompact.data.examples import find_examples, named_tasks
 from autocompact.errors import UserError
-from autocompact.lineage import read_lineage
+from autocompact.jobs.lineage import read_lineage
+from autocompact.records.examples import find_examples, named_tasks
 from autocompact.tasks.load import content_hash, held_out_sets, listed, load_tasks, refuse_overlap
 from autocompact.tasks.task import Task
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from autocompact.config import PricesConfig
-from autocompact.cost import payback_calls
 from autocompact.errors import UserError
-from autocompact.recipe import load_prices
+from autocompact.jobs.recipe import load_prices
+from autocompact.records.cost import payback_calls
 
 # The cases that SelfCompact (arXiv 2606.23525) prices.
 _PRESETS = ("glm-4.7-flash", "mimo-v2-flash", "minimax-m2.5")

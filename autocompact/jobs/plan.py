@@ -3,14 +3,28 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
+from autocompact.annotation.estimate import estimate
+from autocompact.cluster import sizing
+from autocompact.cluster.sizing import GIB, Shape
 from autocompact.config import Config
 from autocompact.environments.registry import image_gb
 from autocompact.errors import UserError
 from autocompact.jobs.checks import is_elsewhere
-from autocompact.recipe import Job
+from autocompact.jobs.recipe import Job
 from autocompact.tasks.load import count_tasks
-from autocompact.train import sizing
-from autocompact.train.sizing import GIB, Shape
+
+
+def dry_run(jobs: Sequence[Job]) -> str:
+    """Return every job's settings as YAML, followed by the plan as comments."""
+    notes = plan_recipe(jobs)
+    for config in (job.config for job in jobs):
+        if config.job == "collect" and config.judge.kind == "model":
+            notes += estimate(config, config.repeats)
+    settings = ({"job": job.config.job} | msgspec.to_builtins(job.config) for job in jobs)
+    documents = "---\n".join(msgspec.yaml.encode(each).decode() for each in settings)
+    return documents + "".join(f"# {' '.join(note.split())}\n" for note in notes)
 
 
 def plan_recipe(jobs: Sequence[Job]) -> list[str]:
@@ -46,7 +60,7 @@ def _plan(config: Config, model: str) -> list[str]:
 def _learner(config: Config, shape: Shape) -> list[str]:
     cluster, sft = config.cluster, config.job == "sft"
     tokens = (sft and config.sft.max_tokens) or config.context.window
-    memory = sizing.learner_memory(config, shape, tokens)
+    memory = sizing.learner_memory(config.learner, cluster, shape, tokens, bool(config.grpo.kl))
     if memory.gpu > cluster.gpu_memory_gb * GIB:
         raise UserError(
             f"a learner needs about {memory.gpu / GIB:.0f} GiB on each GPU, and "
@@ -99,6 +113,8 @@ def _sandboxes(config: Config, kv_tokens: int | None) -> list[str]:
         bounds["the KV cache"] = sizing.episodes_in_cache(config, kv_tokens)
         bounds["staleness"] = (grpo.max_staleness + 1) * grpo.batch_size * grpo.group_size
     cause, most = min(bounds.items(), key=lambda bound: bound[1])
+    if ":" in sandbox.backend:
+        return [f"Sandboxes: {most} at once, bound by {cause}."]
     each = image_gb(config.images, unpacked=sandbox.backend not in ("auto", "docker"))
     return [
         f"Sandboxes: {most} at once, bound by {cause}. At their limits that is "

@@ -1,29 +1,35 @@
-"""`autocompact replay`: one episode, continued from one of its turns in a run folder of its own."""
+"""Single tasks outside a job: rolling one out, and continuing an episode from one of its turns."""
 
+import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from autocompact.agent.scaffold import Scaffold
+from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Episode
 from autocompact.errors import UserError
-from autocompact.forks import fork_entries
-from autocompact.hashing import derive_seed
 from autocompact.jobs.checks import check_installed, check_recipe
-from autocompact.jobs.episodes import Attempts
-from autocompact.journal import read_episode
-from autocompact.recipe import load_stored
-from autocompact.runner.folder import (
+from autocompact.jobs.episodes import Attempts, attempts_of
+from autocompact.jobs.identity import identity, record_run
+from autocompact.jobs.recipe import load_recipe, load_stored
+from autocompact.records.folder import (
     find_episode,
     journal_path,
     locked,
     read_manifest,
-    record_manifest,
 )
-from autocompact.runner.identity import identity
-from autocompact.runner.runner import Attempt, Origin
+from autocompact.records.forks import fork_entries
+from autocompact.records.journal import read_episode
+from autocompact.rollout.runner import Attempt, Origin
 from autocompact.tasks.load import load_tasks
+from autocompact.utils.files import find
+from autocompact.utils.hashing import derive_seed
 
-ARM = "replay"
+ARM, ROLLOUT = "replay", "rollout"
+_NO_SLICE = {"repos": None, "start": 0, "stop": None, "sample": None, "part": "all"}
 
 
 def replay(
@@ -50,6 +56,28 @@ def replay(
     ]
     with locked(out):
         source = {"job": "replay", "origin": [name, parent.start.seed, turn, compact]}
-        record_manifest(out, config, {ARM: identity(config, tasks) | source})
+        record_run(config, {ARM: identity(config, tasks) | source})
         Attempts(ARM, config, attempts).run()
     return out, [*filter(None, (read_episode(journal_path(out, a.id)) for a in attempts))]
+
+
+def roll_out(recipe: str, name: str, overrides: Sequence[str], scratch: str) -> list[Episode]:
+    """Run one task `repeats` times with the recipe's top-level policy, and with no stages.
+
+    The episodes are stored in `scratch`, unless the overrides name an `out`.
+    """
+    words = [f"out={json.dumps(scratch)}", *overrides]
+    given = load_recipe(find(recipe, "recipes", ".yaml"), words)[-1].config
+    job = load_stored(given, given.out, (), given.repeats)
+    check_recipe([job])
+    check_installed([job])
+    config, out = job.config, Path(job.config.out)
+    config.evaluation.network = given.evaluation.network
+    tasks = load_tasks(replace(config.tasks, ids=[name], **_NO_SLICE))
+    Sandboxes(config).check(tasks, config.evaluation.network)
+    Scaffold(config).check_room(tasks)
+    with locked(out):
+        record_run(config, {ROLLOUT: identity(config, tasks)})
+        attempts = [*attempts_of(ROLLOUT, config, tasks)]
+        Attempts(ROLLOUT, config, attempts).run()
+    return [find_episode(out, attempt.id) for attempt in attempts]

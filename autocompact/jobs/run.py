@@ -1,42 +1,63 @@
 """Runs a recipe: its stages, then its own job, each ending in a summary and a report."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from autocompact.collect.judge import check_judge
+from autocompact.agent.scaffold import Scaffold
+from autocompact.analysis.harness import check_harness
+from autocompact.annotation.judge import check_judge
 from autocompact.compaction import find_strategy
 from autocompact.config import Config, PolicyConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import FORMAT_VERSION
 from autocompact.errors import Stopped, UserError
-from autocompact.evaluate.harness import check_harness
-from autocompact.files import write_json
-from autocompact.jobs.checks import require
-from autocompact.jobs.episodes import run_episodes
-from autocompact.jobs.optimize import run_optimize
+from autocompact.jobs.checks import check_installed, check_recipe, require
 from autocompact.jobs.overlap import check_unseen, keep_apart
-from autocompact.jobs.timing import measure_timing
-from autocompact.keeping import CHECKSUMS, checksums, damage_in
-from autocompact.recipe import Job
-from autocompact.report.exports import log_to_wandb
+from autocompact.jobs.plan import plan_recipe
+from autocompact.jobs.recipe import Job, load_recipe
+from autocompact.jobs.sections import gpus_of, mode_of
+from autocompact.jobs.tracking import log_to_wandb
+from autocompact.records.folder import locked
 from autocompact.report.html import Report
-from autocompact.runner.folder import locked
-from autocompact.runner.preflight import check_room
+from autocompact.rl.schedule import planned_steps
 from autocompact.tasks.load import check_excluded, load_tasks, split_for_grpo
 from autocompact.tasks.task import Task
-from autocompact.train.ledger import planned_steps
+from autocompact.utils.files import find, write_json
+from autocompact.utils.results import CHECKSUMS, checksums, damage_in
+from autocompact.utils.stopping import check_cancelled
 
 log = logging.getLogger(__name__)
 
 
-def run_recipe(jobs: Sequence[Job], source: str) -> Report:
+def load_checked(
+    recipe: str, overrides: Sequence[str], dry_run: bool = False
+) -> tuple[Path, list[Job]]:
+    """Return a recipe's file and its jobs, after all checks that need no model or server."""
+    path = find(recipe, "recipes", ".yaml")
+    jobs = load_recipe(path, overrides)
+    check_recipe(jobs, dry_run)
+    if not dry_run:
+        check_installed(jobs)
+    return path, jobs
+
+
+def run_recipe(recipe: str, overrides: Sequence[str]) -> Report:
+    """Run or resume the recipe's stages and then its own job, and return that job's report."""
+    path, jobs = load_checked(recipe, overrides)
+    for line in plan_recipe(jobs):
+        log.info(line)
+    # Under `ray job submit` this may be the head node's copy, not the one that the user edited.
+    source = f"{path.absolute()} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
     task_sets = _preflight(jobs)
     with locked(Path(jobs[-1].config.out)):
         for job, tasks in zip(jobs, task_sets, strict=True):
+            check_cancelled()
             run = Path(job.config.out)
             log.info("%s in %s, from %s", job.config.job, run, source)
             with nullcontext() if job is jobs[-1] else locked(run):
@@ -62,19 +83,20 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
         if any(task.answers and task.answers.maths for task in tasks):
             require({"math_verify": "maths"})
         if tasks and job.config.runtime == "local":  # On Ray, each node checks its own.
-            Sandboxes(job.config).check(tasks)
+            Sandboxes(job.config).check(tasks, mode_of(job.config).network)
         if job.config.job == "collect":
             check_judge(job.config)
         if job.config.job == "evaluate" and job.config.evaluation.official:
             check_harness(tasks)
         if job.config.job == "grpo":
-            planned_steps(job.config.grpo, len(split_for_grpo(tasks, job.config)[0]))
+            trained, _ = split_for_grpo(tasks, job.config.tasks, job.config.grpo.eval_share)
+            planned_steps(job.config.grpo, len(trained))
         for config in job.configs:
             policy = origins.get(Path(config.policy.model), config.policy)
             origins[Path(config.out, "model")] = policy
             if tasks:
                 check_unseen(config, policy, tasks)
-                check_room(replace(config, policy=policy), tasks)
+                Scaffold(replace(config, policy=policy)).check_room(tasks)
                 find_strategy(config.context.strategy)(config.context).load()
     return task_sets
 
@@ -87,26 +109,16 @@ def _run(job: Job, tasks: list[Task]) -> None:
                 f"on purpose, delete {folder / CHECKSUMS}"
             )
     if job.config.runtime == "ray":
-        from autocompact.runner.nodes import check_shared
+        from autocompact.cluster.connection import join_cluster
+        from autocompact.cluster.nodes import check_shared
 
+        join_cluster(job.config.cluster, gpus_of(job.config))
         check_shared(job.config)
-    if job.config.job in ("collect", "evaluate"):
-        tasks = run_episodes(job, tasks)
-        if job.config.job == "evaluate" and job.config.timing.after_steps:
-            measure_timing(job.config, tasks)
-        return
-    if job.config.job == "optimize":
-        run_optimize(job.config, tasks)
-        return
-
-    from autocompact.jobs import training
-
-    if job.config.job == "grpo":
-        training.run_grpo(job.config, tasks)
-    elif job.config.job == "sft":
-        training.run_sft(job.config)
-    else:
-        training.run_pretrain(job.config)
+    kind = job.config.job
+    # A job's libraries are imported only if it runs.
+    import_module(f"autocompact.{'practice' if kind == 'pretrain' else 'jobs'}.{kind}").run(
+        job, tasks
+    )
 
 
 def _report(config: Config) -> Report:
@@ -117,7 +129,8 @@ def _report(config: Config) -> Report:
     if config.job == "evaluate":
         summary |= {"differences": comparison.differences, "difficulty": comparison.difficulty}
     if results.metrics:
-        summary |= {"steps": results.metrics[-1]["step"], "last_step": results.metrics[-1]}
+        last = {key: value for key, value in results.metrics[-1].items() if key != "group_rewards"}
+        summary |= {"steps": last["step"], "last_step": last}
     write_json(run / "summary.json", summary | results.details)
     report.write()
     if config.job == "evaluate" and config.wandb.project:

@@ -11,7 +11,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from autocompact.errors import UserError
-from autocompact.files import BUNDLED, read_text
+from autocompact.utils.files import BUNDLED, read_text
 
 MOST_BYTES = 100 * 2**20
 

@@ -1,6 +1,5 @@
 """The commands that work on a task set alone. Each prints one JSON line per task."""
 
-import asyncio
 import json
 import logging
 import sys
@@ -10,19 +9,19 @@ from pathlib import Path
 
 import msgspec
 
+from autocompact.analysis.predictions import read_predictions
 from autocompact.config import Config
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.evaluate.predictions import read_predictions
-from autocompact.files import write_atomically
-from autocompact.grading.grader import Grader
-from autocompact.keeping import set_aside
-from autocompact.report.terminal import harmless
-from autocompact.runner.prepare import available, prepare_all
-from autocompact.runner.runner import for_each, retried
-from autocompact.runner.validate import Validity, validate_all
+from autocompact.grading.grader import Grading
+from autocompact.rollout.prepare import available, prepare_all
+from autocompact.rollout.validate import Validity, validate_all
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.task import Task, image_of
+from autocompact.utils.concurrency import for_each, retried
+from autocompact.utils.files import harmless, write_atomically
+from autocompact.utils.results import set_aside
+from autocompact.utils.stopping import run_loop
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +74,7 @@ def run_grade(config: Config, predictions: str, shows_log: bool = False) -> None
     tasks = [task for task in tasks if task.id in patches]
     sandboxes = _sandboxes(config, tasks)
     ready = available(sandboxes, tasks, config.images.parallel, _print_error)
-    grader = Grader(config, sandboxes, show_log=_print_log if shows_log else None)
+    grader = Grading(config, sandboxes, show_log=_print_log if shows_log else None)
 
     async def grade(task: Task) -> None:
         try:
@@ -95,7 +94,7 @@ def run_grade(config: Config, predictions: str, shows_log: bool = False) -> None
         else:
             _print({"instance_id": task.id, **result})
 
-    asyncio.run(for_each(ready, grade, config.concurrency))
+    run_loop(for_each(ready, grade, config.concurrency))
 
 
 def _sandboxes(config: Config, tasks: Sequence[Task]) -> Sandboxes:

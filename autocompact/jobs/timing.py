@@ -9,35 +9,32 @@ from typing import BinaryIO
 
 import msgspec
 
+from autocompact.analysis.behaviour import moments
+from autocompact.analysis.fork_values import TIMING, Branches, Measurement, Point, Trunk
+from autocompact.annotation.select import Kept, as_example, reply_fault
 from autocompact.config import Config
-from autocompact.cost import Meter
-from autocompact.data.examples import IN_RUN, Example
-from autocompact.data.filters import reply_fault
-from autocompact.data.segments import split_exchanges
-from autocompact.data.select import Kept, as_example
 from autocompact.episode import FORMAT_VERSION, Episode
-from autocompact.evaluate.behaviour import moments
-from autocompact.evaluate.timing import TIMING, Branches, Measurement, Point, Trunk
-from autocompact.files import write_json
-from autocompact.forks import choices
-from autocompact.hashing import derive_seed
-from autocompact.jobs.episodes import Attempts, run_episodes
-from autocompact.journal import read_episode
-from autocompact.keeping import results_folder
-from autocompact.recipe import FORKS, Job, trunk_settings
-from autocompact.runner.folder import episode_id, journal_path
-from autocompact.runner.runner import Attempt, Origin
+from autocompact.jobs.episodes import Attempts
+from autocompact.jobs.recipe import FORKS, trunk_settings
+from autocompact.records.cost import Meter
+from autocompact.records.examples import IN_RUN, Example
+from autocompact.records.folder import episode_id, journal_path
+from autocompact.records.forks import choices
+from autocompact.records.journal import read_episode
+from autocompact.records.segments import split_exchanges
+from autocompact.rollout.runner import Attempt, Origin
 from autocompact.tasks.task import Task
+from autocompact.utils.files import write_json
+from autocompact.utils.hashing import derive_seed
+from autocompact.utils.results import results_folder
 
-_TRUNK, _WAYS = "trunk", ("compact", "go_on")
+TRUNK, _WAYS = "trunk", ("compact", "go_on")
 type Ways = list[list[Attempt]]  # A point's continuations, for each of `_WAYS`.
 
 
 def measure_timing(config: Config, tasks: Sequence[Task]) -> None:
     run = Path(config.out)
     held = trunk_settings(config)
-    (run / FORKS).mkdir(exist_ok=True)
-    run_episodes(Job(held, {_TRUNK: held}), tasks)
     planned = _trunks(config, tasks)
     Attempts(
         "forks", held, [a for _, points in planned for p in points for way in p for a in way]
@@ -60,7 +57,7 @@ def measure_timing(config: Config, tasks: Sequence[Task]) -> None:
 def _trunks(config: Config, tasks: Sequence[Task]) -> Iterator[tuple[Episode, list[Ways]]]:
     """The graded ones, one at a time, each with the forks at its points."""
     for task, repeat in ((task, repeat) for repeat in range(config.repeats) for task in tasks):
-        path = journal_path(Path(config.out, FORKS), episode_id(_TRUNK, task.id, repeat))
+        path = journal_path(Path(config.out, FORKS), episode_id(TRUNK, task.id, repeat))
         if (episode := read_episode(path, skim=True)) and episode.grade:
             chosen = [
                 calls for calls, steps in choices(episode) if steps in config.timing.after_steps

@@ -4,12 +4,12 @@ import random
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from autocompact.agent.tools import EDITED
+from autocompact.config.prompts import Prompts
 from autocompact.episode import Message, ToolCall
 from autocompact.practice.judge import summary
-from autocompact.prompts import Prompts
-from autocompact.tasks.practice import UNSET, VALUES
+from autocompact.practice.tasks import UNSET, VALUES
 from autocompact.tasks.task import InlineFiles, Task
+from autocompact.tools.built_in import EDITED
 
 GIVES_UP = 0.18  # At each step.
 MISREMEMBERS = 0.2  # The value, when it edits.

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from autocompact.agent.review import Verdict
+from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.episode import Message, ReviewPoint, ToolCall
-from autocompact.prompts import SUMMARY_HEADING
-from autocompact.tasks.practice import module_path
+from autocompact.practice.tasks import module_path
 
 _LIMIT = re.compile(r"The limit is (\d+)\.")
 _MODULE = re.compile(r"module (\w+)")

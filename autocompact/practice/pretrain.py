@@ -2,6 +2,8 @@
 
 import random
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,17 +11,19 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from tqdm import trange
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from autocompact.agent.tools import tool_schemas
+from autocompact.agent.scaffold import tool_schemas
 from autocompact.config import Config
+from autocompact.config.prompts import Prompts, load_prompts
 from autocompact.episode import Message, ToolCall, ToolSchema, split_turns
-from autocompact.files import find, read_text
-from autocompact.formats.chat import ChatFormat
-from autocompact.formats.load import load_format
-from autocompact.models import limit_threads, read_model
+from autocompact.jobs.identity import identity, record_run
+from autocompact.jobs.recipe import Job
+from autocompact.jobs.training import export_model
+from autocompact.models.formats.chat import ChatFormat
+from autocompact.models.formats.load import load_format
+from autocompact.models.weights import limit_threads, read_model
 from autocompact.practice.demonstrator import demonstrate, demonstrate_timing
 from autocompact.practice.judge import summary
-from autocompact.prompts import Prompts, load_prompts
-from autocompact.tasks.practice import (
+from autocompact.practice.tasks import (
     DOCUMENTS,
     FILLER,
     FILLER_WORDS,
@@ -27,16 +31,30 @@ from autocompact.tasks.practice import (
     practice_task,
     timing_task,
 )
-from autocompact.train.batch import Batch, Row
-from autocompact.train.learner import LocalLearner
+from autocompact.records.folder import TRAINING
+from autocompact.rl.batch import Batch, Sample
+from autocompact.tasks.task import Task
+from autocompact.trainer.learner import LocalLearner
+from autocompact.trainer.resuming import is_exported
+from autocompact.utils.files import find, read_text
+from autocompact.utils.stopping import check_cancelled
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"]
 TOOLS = tool_schemas(compact=True)
 
 
-def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
+def run(job: Job, tasks: Sequence[Task]) -> None:
+    """Run `job=pretrain`, which leaves a practice model in the run folder."""
+    config = job.config
+    record_run(config, {TRAINING: identity(config)})
+    if not is_exported(Path(config.out), config.pretrain.steps):
+        learner, chat = _pretrain(config)
+        export_model(config, learner, chat.tokenizer, config.pretrain.steps)
+
+
+def _pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
     torch.manual_seed(config.seed)
-    limit_threads(config)
+    limit_threads(config.threads)
     prompts, settings = load_prompts(config), config.pretrain
     timing = settings.kind == "timing"
     chat = ChatFormat(_tokenizer(prompts, timing))
@@ -48,6 +66,7 @@ def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
         _inherit(model, chat, config)
     learner = LocalLearner(model, config.learner)
     for step in (bar := trange(settings.steps, desc="pretrain")):
+        check_cancelled()
         done = step / settings.steps
         # Copying is learned only from short, flawless examples: filler and mistakes come slowly.
         filler = round(FILLER_WORDS * min(1, max(0, (done - 0.3) / 0.4)))
@@ -59,7 +78,7 @@ def pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
         else:
             rows = [_row(chat, _conversation(n, filler, prompts), TOOLS, config) for n in numbers]
         rate = settings.learning_rate * min(1, (step + 1) / 50, 5 * (1 - done))
-        result = learner.update(Batch(rows, sum(int(sum(row.weights)) for row in rows), rate))
+        result = learner.update(Batch(rows, sum(sum(row.loss_mask) for row in rows), rate))
         bar.set_postfix(loss=result["loss"], refresh=False)
     return learner, chat
 
@@ -72,14 +91,14 @@ def _conversation(number: int, filler: int, prompts: Prompts) -> list[Message]:
 
 def _inherit(model: Any, chat: ChatFormat, config: Config) -> None:
     """The weights of `policy.model`, whose vocabulary is a part of this one."""
-    weights = read_model(config, torch.float32).state_dict()
+    weights = read_model(config.policy.model, torch.float32).state_dict()
     table, numbers = model.get_input_embeddings().weight.data, chat.tokenizer.get_vocab()
     for token, number in load_format(config.policy).tokenizer.get_vocab().items():
         table[numbers[token]] = weights["model.embed_tokens.weight"][number]
     model.load_state_dict(weights | {"model.embed_tokens.weight": table, "lm_head.weight": table})
 
 
-def _timing_rows(chat: ChatFormat, number: int, prompts: Prompts, config: Config) -> list[Row]:
+def _timing_rows(chat: ChatFormat, number: int, prompts: Prompts, config: Config) -> list[Sample]:
     task, has_tool = timing_task("pretrain", number), number % 4 > 0
     opening, tools = prompts.opening(task.statement, has_tool), tool_schemas(has_tool)
     segments = demonstrate_timing(task, random.Random(number), prompts, has_tool)
@@ -89,15 +108,15 @@ def _timing_rows(chat: ChatFormat, number: int, prompts: Prompts, config: Config
 
 def _row(
     chat: ChatFormat, conversation: list[Message], tools: list[ToolSchema], config: Config
-) -> Row:
+) -> Sample:
     opening, turns = split_turns(conversation)
     ids = chat.opening(opening, tools)
-    weights = [0.0] * len(ids)
+    mask = [0] * len(ids)
     for reply, *results in turns:
         written, read = chat.reply(reply), chat.after_reply(reply, results) if results else []
         ids += written + read
-        weights += [1.0] * len(written) + [0.0] * len(read)
-    return Row(ids[: config.context.window], weights[: config.context.window])
+        mask += [1] * len(written) + [0] * len(read)
+    return Sample(ids[: config.context.window], mask[: config.context.window])
 
 
 def _tokenizer(prompts: Prompts, timing: bool) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from autocompact.hashing import derive_seed
+from autocompact.utils.hashing import derive_seed
 
 _KERNELS: list[Callable[..., object]] = []
 

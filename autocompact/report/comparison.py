@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autocompact.evaluate.arm import Arm
-from autocompact.evaluate.difficulty import bins, check_other_run, labels_from
-from autocompact.evaluate.pairs import differences
-from autocompact.evaluate.summary import rate
+from autocompact.analysis.arm import Arm
+from autocompact.analysis.summary import differences, rate
+from autocompact.analysis.task_list import bins, check_other_run, labels_from
 from autocompact.report.results import Results
 from autocompact.report.settings import Settings, describe
 
@@ -41,7 +40,7 @@ def compare(runs: Mapping[str, Results], difficulty_from: Path | None) -> Compar
 def _difficulty(
     runs: Mapping[str, Results], arms: Mapping[str, Arm], other: Path | None
 ) -> dict[str, Any]:
-    listed = {line.instance_id: line for run in runs.values() for line in run.roster}
+    listed = {line.instance_id: line for run in runs.values() for line in run.task_list}
     named = [run.config.evaluation.difficulty_from for run in runs.values()]
     if other:
         check_other_run(other, [run.folder for run in runs.values()])

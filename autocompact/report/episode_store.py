@@ -10,14 +10,15 @@ from typing import Any
 
 import msgspec
 
-from autocompact.config import Config
-from autocompact.data.advantages import advantages, is_masked
+from autocompact.analysis.figures import Figures
+from autocompact.config import ConversationConfig
 from autocompact.episode import Episode
-from autocompact.evaluate.figures import Figures
-from autocompact.files import write_atomically
+from autocompact.records.folder import TRAINING, journal_paths
 from autocompact.report.episode_view import episode_view
 from autocompact.report.results import Results
-from autocompact.runner.folder import journal_paths
+from autocompact.rl.metrics import trained_groups
+from autocompact.rl.rewards import advantages, is_masked
+from autocompact.utils.files import write_atomically
 
 INLINE_BYTES = 24 << 20  # Compressed.
 MOST_IN_AN_ARM = 10_000  # The last ones by name, which in training are the newest.
@@ -38,7 +39,7 @@ class EpisodeStore:
     def is_beside(self) -> bool:
         return self._size > INLINE_BYTES
 
-    def add(self, run: Path, episode: Episode, config: Config) -> None:
+    def add(self, run: Path, episode: Episode, config: ConversationConfig) -> None:
         arm, name = episode.start.id.split("/")
         if (run, arm) not in self._shown:
             self._shown[run, arm] = {p.stem for p in journal_paths(run, arm)[-MOST_IN_AN_ARM:]}
@@ -92,16 +93,23 @@ def _row(episode: Figures, state: str) -> dict[str, Any]:
 
 
 def _trained(results: Results) -> dict[str, dict[str, float]]:
-    """The update and the advantage of each episode that GRPO has trained on."""
-    updates = {n: update["step"] for update in results.metrics for n in update.get("groups", ())}
-    groups, found, weight = defaultdict(list), {}, results.config.grpo.cost_weight
-    for episode in results.measured["train"].episodes if updates else ():
+    """Return the update and the advantage of each episode that GRPO has trained on."""
+    updates, settings, found = trained_groups(results.metrics), results.config.grpo, {}
+    groups = defaultdict(list)
+    for episode in results.measured[TRAINING].episodes if updates else ():
         groups[int(episode.id.partition("/")[2].partition(".")[0])].append(episode)
     for number in groups.keys() & updates.keys():
-        group = groups[number]
-        rewards = [None if e.outcome == "error" else float(e.outcome == "resolved") for e in group]
-        given = advantages(rewards, [episode.cost_usd for episode in group], weight)
-        for episode, advantage in zip(group, given, strict=True):
-            if advantage is not None and not is_masked(episode.reason, results.config.grpo):
-                found[episode.id] = {"update": updates[number], "advantage": advantage}
+        group, (step, stored) = groups[number], updates[number]
+        # Release 0.1 stored no rewards. It had only the outcome and the cost.
+        rewards = stored or [
+            None
+            if e.outcome == "error"
+            else (e.outcome == "resolved") - settings.cost_weight * e.cost_usd
+            for e in sorted(group, key=lambda e: e.member)
+        ]
+        given = advantages(rewards, settings)
+        for episode in group:
+            advantage = given[episode.member] if episode.member < len(given) else None
+            if advantage is not None and not is_masked(episode.reason, settings):
+                found[episode.id] = {"update": step, "advantage": advantage}
     return found

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from autocompact.config import Config
-from autocompact.cost import Meter
-from autocompact.data.segments import split_exchanges
-from autocompact.data.select import Kept, sift
+from autocompact.analysis.behaviour import moments
+from autocompact.annotation.select import Kept, sift
+from autocompact.config import ConversationConfig
 from autocompact.episode import Compaction, Episode, Exchange, Message, Rewrite, split_turns
-from autocompact.evaluate.behaviour import moments
+from autocompact.records.cost import Meter
+from autocompact.records.segments import split_exchanges
 
 type View = dict[str, Any]
 
 
-def episode_view(episode: Episode, config: Config) -> View:
+def episode_view(episode: Episode, config: ConversationConfig) -> View:
     """`flow` holds messages and compactions in their order. A reply carries its `turn`."""
     turns = {exchange.reply: number for number, exchange in enumerate(episode.exchanges, 1)}
     marks = _marks(episode, config)
@@ -53,10 +53,10 @@ def _message(message: Message) -> View:
     return view
 
 
-def _marks(episode: Episode, config: Config) -> dict[Message, View]:
+def _marks(episode: Episode, config: ConversationConfig) -> dict[Message, View]:
     meter, course = Meter(episode, config), moments(episode.exchanges)
     opens = {segment[0].reply for segment in split_exchanges(episode)}
-    sifted = sift(episode) if config.job == "collect" else ()
+    sifted = sift(episode) if any(exchange.review for exchange in episode.exchanges) else ()
     taught = {e.reply for found in sifted if isinstance(found, Kept) for e in found.trained}
     marks: dict[Message, View] = {}
     for done, (exchange, usage) in enumerate(zip(episode.exchanges, meter.usages, strict=True)):

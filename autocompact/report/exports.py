@@ -7,15 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from autocompact.config import Config
 from autocompact.errors import UserError
-from autocompact.evaluate.summary import READINGS
-from autocompact.files import write_atomically
-from autocompact.keeping import write_result
-from autocompact.report import plots, tables, timing
-from autocompact.report.comparison import Comparison, arm_label
+from autocompact.report import plots, tables, timing_section
+from autocompact.report.comparison import arm_label
 from autocompact.report.html import Report
-from autocompact.tracking import start_wandb
+from autocompact.utils.files import write_atomically
+from autocompact.utils.results import write_result
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
@@ -42,7 +39,7 @@ def export_report(report: Report) -> Iterator[Path]:
         drawn |= {f"{name}.{key}": plot for key, plot in plots.training_curves(results).items()}
     for name, results in report.compared.items():
         if measured := results.details.get("timing"):
-            drawn |= {f"{name}.{key}": plot for key, plot in timing.plots(measured).items()}
+            drawn |= {f"{name}.{key}": plot for key, plot in timing_section.plots(measured).items()}
     if drawn:
         import vl_convert
 
@@ -69,7 +66,7 @@ def flat(found: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + key, len(value) if isinstance(value, list) else value
 
 
-def _rows(arms: Mapping[str, Any]) -> list[list[Any]]:
+def arm_rows(arms: Mapping[str, Any]) -> list[list[Any]]:
     rows = [{"arm": name, **dict(flat(arm))} for name, arm in arms.items()]
     headings = list(dict.fromkeys(key for row in rows for key in row))
     return [headings, *([row.get(key) for key in headings] for row in rows)]
@@ -80,7 +77,7 @@ def as_csv(arms: Mapping[str, Any]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(
         [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
-        for row in _rows(arms)
+        for row in arm_rows(arms)
     )
     return text.getvalue()
 
@@ -89,20 +86,3 @@ def as_markdown(table: tables.Table) -> str:
     headings, *rows = ([_MARKUP.sub(r"\\\g<0>", " ".join(c.split())) for c in row] for row in table)
     rule = ["---", *["--:"] * (len(headings) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *rows))
-
-
-def log_to_wandb(config: Config, comparison: Comparison) -> None:
-    import wandb
-
-    headings, *rows = _rows(comparison.arms)
-    logged: dict[str, Any] = {"arms": wandb.Table(headings, rows)}
-    for name, arm in comparison.arms.items():
-        logged |= {f"{name}/{key}": v for key, v in flat(arm) if isinstance(v, int | float)}
-    if curves := {name: arm["budgets"] for name, arm in comparison.arms.items() if arm["budgets"]}:
-        for reading in READINGS:
-            xs, ys = (
-                [[at[k] for at in curve] for curve in curves.values()] for k in ("usd", reading)
-            )
-            logged[reading] = wandb.plot.line_series(xs, ys, [*curves], reading, "budget, USD")
-    with start_wandb(config) as run:
-        run.log(logged)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autocompact.report import tables, timing
+from autocompact.report import tables, timing_section
 from autocompact.report.comparison import Comparison
 from autocompact.report.plots import READING_TITLES
 from autocompact.report.results import PUBLISHED_COMPACTION_RATE, Results
@@ -138,7 +138,7 @@ def headlines(results: Results) -> list[str]:
     """Of a collection, a training job or a timing measurement."""
     lines = [results.alarm] if results.alarm else []
     if measured := results.details.get("timing"):
-        lines.append(timing.finding(measured))
+        lines.append(timing_section.finding(measured))
     if card := results.details.get("data"):
         kinds = ", ".join(f"{kind} {count}" for kind, count in card["kinds"].items())
         lines.append(

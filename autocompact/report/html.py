@@ -8,12 +8,12 @@ from typing import Any
 
 import jinja2
 
-from autocompact.cache import built
-from autocompact.files import write_atomically
-from autocompact.report import findings, plots, settings, tables, timing
+from autocompact.report import findings, plots, settings, tables, timing_section
 from autocompact.report.comparison import arm_label, compare
 from autocompact.report.episode_store import EpisodeStore
 from autocompact.report.results import Results, read_results
+from autocompact.utils.cache import built
+from autocompact.utils.files import write_atomically
 
 
 class Report:
@@ -50,7 +50,7 @@ class Report:
             settings=settings,
             plots=plots,
             findings=findings,
-            timing=timing,
+            timing=timing_section,
         )
         write_atomically(self.path, text.encode(errors="replace"))
         self._store.remove_unused()

@@ -9,17 +9,17 @@ from typing import Any
 
 import msgspec
 
+from autocompact.analysis.arm import Arm
+from autocompact.analysis.budgets import budgets_of
+from autocompact.analysis.figures import Figures, measure
+from autocompact.analysis.fork_values import TIMING, Measurement, summarize_timing
+from autocompact.analysis.harness import read_rescored
+from autocompact.analysis.summary import summarize
+from autocompact.analysis.task_list import ListedTask, read_task_list
 from autocompact.config import Config
-from autocompact.episode import Episode, Message, Review
-from autocompact.evaluate.arm import Arm
-from autocompact.evaluate.budgets import budgets_of
-from autocompact.evaluate.figures import Figures, measure
-from autocompact.evaluate.harness import read_rescored
-from autocompact.evaluate.roster import Listed, read_roster
-from autocompact.evaluate.summary import summarize
-from autocompact.evaluate.timing import TIMING, Measurement, summarize_timing
-from autocompact.files import read_json, whole_lines
-from autocompact.runner.folder import is_live, read_episodes, read_manifest
+from autocompact.episode import Episode, Review, spelled
+from autocompact.records.folder import is_live, read_episodes, read_manifest
+from autocompact.utils.files import read_json, whole_lines
 
 EXAMPLES = "examples.json"
 OPTIMIZATION = "optimization.json"
@@ -44,7 +44,7 @@ class Results:
     config: Config
     measured: dict[str, Arm]
     arms: dict[str, dict[str, Any]]  # Their summaries.
-    roster: list[Listed]
+    task_list: list[ListedTask]
     metrics: list[dict[str, Any]]  # One for each update, after GRPO's held-out start if any.
     stages: list[Path]
     corrections: list[Correction]  # The first ones.
@@ -60,7 +60,7 @@ class Results:
     @property
     def columns(self) -> list[str]:
         keys = dict.fromkeys(key for update in self.metrics for key in update)
-        return [key for key in keys if key not in ("groups", "alarm")]
+        return [key for key in keys if key not in ("groups", "group_rewards", "alarm")]
 
     def state(self, episode: Figures) -> str:
         """Return the episode's outcome, or else why it has none."""
@@ -76,21 +76,21 @@ class Results:
 
 def read_results(run: Path, visit: Visitor | None = None) -> Results:
     """`visit` sees each episode, so that no journal is read twice."""
-    manifest, roster = read_manifest(run), read_roster(run)
+    manifest, task_list = read_manifest(run), read_task_list(run)
     config, arms = manifest.settings(), {}
     corrections: list[Correction] = []
     evaluations = sorted(path.name for path in (run / "episodes").glob("*"))  # GRPO's.
-    free = _empty_passes(roster)
+    free = _empty_passes(task_list)
     for arm in dict.fromkeys([*manifest.identity, *evaluations]):
         settings, figures = manifest.settings(arm), []
-        budgets = budgets_of(run, config, settings)
-        for episode in read_episodes(run, arm, skim=config.job != "collect"):
+        budgets = budgets_of(run, config.evaluation, settings) if manifest.is_evaluation else []
+        for episode in read_episodes(run, arm, skim=True):
             figures.append(measure(episode, settings, budgets))
             corrections += islice(_corrections(episode), _CORRECTIONS - len(corrections))
             if visit:
                 visit(run, episode, settings)
         if figures:
-            planned, failing = _planned(config, roster, figures), _gold_fails(roster)
+            planned, failing = _planned(config, task_list, figures), _gold_fails(task_list)
             rescored = read_rescored(run, arm, config.repeats)
             arms[arm] = Arm(figures, planned, settings.prices, budgets, failing, rescored, free)
     summaries = {name: summarize(arm) for name, arm in arms.items()}
@@ -109,25 +109,27 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
     stages = [run / name for name in names if (run / name / "manifest.json").exists()]
     about = manifest.identity, {arm: manifest.settings(arm) for arm in arms}, is_live(run)
     return Results(
-        run, config, arms, summaries, roster, metrics, stages, corrections, *about, details
+        run, config, arms, summaries, task_list, metrics, stages, corrections, *about, details
     )
 
 
-def _planned(config: Config, roster: list[Listed], episodes: list[Figures]) -> dict[str, int]:
-    listed = Counter({line.instance_id: config.repeats for line in roster})
+def _planned(
+    config: Config, task_list: list[ListedTask], episodes: list[Figures]
+) -> dict[str, int]:
+    listed = Counter({line.instance_id: config.repeats for line in task_list})
     return listed | Counter(episode.task for episode in episodes)
 
 
-def _gold_fails(roster: list[Listed]) -> list[str] | None:
-    if all(line.gold_passes is None for line in roster):
+def _gold_fails(task_list: list[ListedTask]) -> list[str] | None:
+    if all(line.gold_passes is None for line in task_list):
         return None
-    return [line.instance_id for line in roster if line.gold_passes is False]
+    return [line.instance_id for line in task_list if line.gold_passes is False]
 
 
-def _empty_passes(roster: list[Listed]) -> list[str] | None:
-    if all(line.empty_passes is None for line in roster):
+def _empty_passes(task_list: list[ListedTask]) -> list[str] | None:
+    if all(line.empty_passes is None for line in task_list):
         return None
-    return [line.instance_id for line in roster if line.empty_passes]
+    return [line.instance_id for line in task_list if line.empty_passes]
 
 
 def _corrections(episode: Episode) -> Iterator[Correction]:
@@ -135,16 +137,6 @@ def _corrections(episode: Episode) -> Iterator[Correction]:
         if exchange.review and exchange.review.correction is not None:
             versions = episode.messages[exchange.call.reply], exchange.reply
             yield Correction(episode.start.id, turn, exchange.review, *map(spelled, versions))
-
-
-def spelled(message: Message) -> str:
-    """A message's reasoning, text and calls, for people to read."""
-    calls = [
-        f"{call.name}({', '.join(f'{key}={value!r}' for key, value in call.arguments.items())})"
-        for call in message.calls
-    ]
-    thought = message.reasoning and f"[reasoning]\n{message.reasoning}\n[end of reasoning]"
-    return "\n".join(filter(None, [thought, message.content, *calls]))
 
 
 def _details(run: Path) -> dict[str, Any]:

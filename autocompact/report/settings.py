@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from autocompact.config import Config
+from autocompact.config import RolloutConfig
 from autocompact.report.tables import Table, budget
 
 
@@ -23,7 +23,7 @@ _MAIN = {
 }
 
 
-def describe(config: Config, identity: Mapping[str, Any]) -> Settings:
+def describe(config: RolloutConfig, identity: Mapping[str, Any]) -> Settings:
     """`identity` is the arm's in the manifest, which holds all that a resume must keep."""
     found = {key: Setting(value, _spelled(value)) for key, value in identity.items()}
     names = {"policy.model": config.policy.model, "tasks": config.tasks.source}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
+from autocompact.analysis.summary import READINGS
 from autocompact.episode import ProbeVerdict, Reason
-from autocompact.evaluate.summary import READINGS
 
 if TYPE_CHECKING:
     from autocompact.report.comparison import Comparison

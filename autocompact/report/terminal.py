@@ -1,14 +1,13 @@
 """A run or an episode as text for a terminal."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from autocompact.episode import Compaction, Episode, Message
-from autocompact.report.findings import named
-from autocompact.report.results import Results, spelled
+from autocompact.episode import Compaction, Episode, Message, spelled
+from autocompact.report.findings import findings, headlines, named
+from autocompact.report.html import Report
+from autocompact.report.results import Results
 from autocompact.report.tables import Summary, arms_table
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from autocompact.utils.files import harmless
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -39,11 +38,6 @@ def episode_list(results: Results) -> str:
 
 def transcript(episode: Episode, first_turn: int = 1) -> str:
     return harmless("\n\n".join(_parts(episode, first_turn)))
-
-
-def harmless(text: str) -> str:
-    """A command's output must not be able to drive the reader's terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _parts(episode: Episode, first_turn: int) -> Iterator[str]:
@@ -82,3 +76,10 @@ def _parts(episode: Episode, first_turn: int) -> Iterator[str]:
     yield from (f"== infrastructure error\n{cause}" for cause in episode.failures)
     outcome = episode.outcome if episode.grade or episode.failure else "no grade yet"
     yield f"== {outcome} ({episode.reason or 'unfinished'})"
+
+
+def conclusion(report: Report) -> str:
+    """Return the table of the report's first run, and what the report finds."""
+    results = report.runs[0]
+    lines = [arms_summary(results.arms)] if results.arms else []
+    return "\n".join([*lines, *findings(report.comparison), *headlines(results)])

@@ -5,13 +5,13 @@ import shutil
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-from autocompact.cache import cache_folder
 from autocompact.config import SandboxConfig
 from autocompact.errors import UserError
 from autocompact.sandbox.base import SPOOL, Environment, Sandbox
 from autocompact.sandbox.network import RESOLVER
 from autocompact.sandbox.process import open_process
 from autocompact.sandbox.shell import START, file_bytes, spool_bytes
+from autocompact.utils.cache import cache_folder
 
 _ISOLATION = (
     "--containall --no-init --no-eval --no-privs --no-mount home,cwd,tmp,sys,hostfs,bind-paths "

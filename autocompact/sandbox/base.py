@@ -2,16 +2,18 @@
 
 import os
 import re
+import shlex
 import socket
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from string.templatelib import Template
 from typing import Protocol
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
-from autocompact.hashing import digest
+from autocompact.utils.hashing import digest
 
 REPOSITORY = "/testbed"
 BASELINE = "/.baseline"  # A git directory of the harness's own, apart from the agent's.
@@ -38,6 +40,9 @@ class Environment:
     writable: bool = False  # Changes reach the folder. Only for preparing it.
     read_write: tuple[Path, ...] = ()  # Host folders that a build fills. Only bubblewrap has them.
     network: bool = False  # It reaches other machines, but not the host's loopback.
+    is_raw: bool = (
+        False  # The root is the task's own image, which each sandbox must first sanitize.
+    )
 
 
 @dataclass(frozen=True)
@@ -95,3 +100,15 @@ def is_abandoned(label: str) -> bool:
         return True
     except PermissionError:
         return False
+
+
+def shell(template: Template) -> str:
+    """Render a command, quoting each value as one word and each list as a word for each item.
+
+    For example, `shell(t"cat {path}")` reads that one file, whatever characters its name has.
+    """
+    return "".join(part if isinstance(part, str) else _quoted(part.value) for part in template)
+
+
+def _quoted(value: object) -> str:
+    return shlex.join(map(str, value if isinstance(value, list) else [value]))

@@ -5,12 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from functools import cache
 from pathlib import Path
 
-from autocompact.cache import cache_folder
 from autocompact.config import SandboxConfig
 from autocompact.errors import UserError
 from autocompact.sandbox.base import SPOOL, Environment, Sandbox
 from autocompact.sandbox.process import open_process
 from autocompact.sandbox.shell import START, file_bytes, shared_memory_bytes, spool_bytes
+from autocompact.utils.cache import cache_folder
 
 _ISOLATION = (
     "--unshare-all --unshare-user --uid 0 --gid 0 --cap-drop ALL --hostname sandbox --as-pid-1 "

@@ -10,8 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from autocompact.errors import InfrastructureError, UserError
-from autocompact.quoting import shell
-from autocompact.sandbox.base import Sandbox
+from autocompact.sandbox.base import Sandbox, shell
 
 # The launcher says when it has a network namespace, and waits until that is connected.
 LAUNCHER = ["unshare", "-Urn", "sh", "-c", 'echo; read -r _ && exec "$@"', "sh"]

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError
-from autocompact.quoting import shell
 from autocompact.sandbox import network
-from autocompact.sandbox.base import Environment, Sandbox
+from autocompact.sandbox.base import Environment, Sandbox, shell
 from autocompact.sandbox.limits import process_group, some_cpus, watch
 from autocompact.sandbox.shell import AttachedShell
 

@@ -4,13 +4,13 @@ import asyncio
 import math
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from autocompact.config import SandboxConfig
 from autocompact.errors import InfrastructureError, SandboxLost
-from autocompact.quoting import shell
-from autocompact.sandbox.base import REPOSITORY, Environment, Result
+from autocompact.sandbox.base import BASELINE, REPOSITORY, Environment, Result, Sandbox, shell
 
 # The script arrives on standard input, so that `pkill -f WORD` finds none of its words.
 START = ["/bin/bash", "--norc", "-c", '[ "$_SHELL" ] || read -rd "" _SHELL; eval "$_SHELL"']
@@ -90,3 +90,27 @@ class AttachedShell:
                 raise SandboxLost(f"the sandbox ended: {last_words}")
             answer += piece
         return bytes(answer[:end])
+
+
+class RawSandbox:
+    """Adds to a user's sandbox what the attached shell does for ours.
+
+    Each command starts in the repository, in the task's activated environment, and its output is
+    cut to the limit.
+    """
+
+    def __init__(self, sandbox: Sandbox, config: SandboxConfig) -> None:
+        self._sandbox = sandbox
+        threads = " ".join(f"{name}={config.cpus}" for name in _THREAD_COUNTS)
+        self._enter = (
+            f"{{ . {BASELINE}/activate; cd {REPOSITORY}; }} 2>/dev/null; export {threads}; "
+        )
+
+    async def run(
+        self, command: str, timeout: float, limit: int, stdin: bytes = b"", piped: bool = False
+    ) -> Result:
+        result = await self._sandbox.run(self._enter + command, timeout, limit, stdin, piped)
+        if len(output := result.output) <= limit:
+            return result
+        half = limit // 2
+        return replace(result, output=output[: half + 1] + output[len(output) - half :], cut=True)

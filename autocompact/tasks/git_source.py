@@ -8,7 +8,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from autocompact.cache import built, run_on_host
 from autocompact.errors import Unavailable
 from autocompact.tasks.patches import (
     Change,
@@ -19,6 +18,7 @@ from autocompact.tasks.patches import (
     without,
 )
 from autocompact.tasks.task import Checkout
+from autocompact.utils.cache import built, run_on_host
 
 
 def is_remote(source: str) -> bool:

@@ -2,22 +2,24 @@
 
 import difflib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from autocompact.config import Config, TasksConfig
+from autocompact.config import TasksConfig
 from autocompact.errors import Unavailable, UserError
-from autocompact.files import read_rows
-from autocompact.hashing import digest
-from autocompact.tasks.practice import GENERATORS
 from autocompact.tasks.questions import is_question, question_tasks
 from autocompact.tasks.rows import OWN_KEYS, task_from_row
 from autocompact.tasks.sources import Source, TaskSet, find_source, rows_of
-from autocompact.tasks.task import Task, image_of
+from autocompact.tasks.task import ID_PATTERN, Repository, Task, image_of
+from autocompact.utils import plugins
+from autocompact.utils.files import read_rows
+from autocompact.utils.hashing import digest
 
+_PRACTICE = "autocompact.practice.tasks:GENERATORS"
 _MOST_LINKS = 8
 _NAMES_SHOWN = 20
 
@@ -41,7 +43,8 @@ def _unfiltered(
     source = chain[-1]
     if source.definition and (split := source.definition.practice):
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
-        tasks = [GENERATORS[source.definition.kind](split, number) for number in range(size)]
+        generate = plugins.load(_PRACTICE, "practice")[source.definition.kind]
+        tasks = [generate(split, number) for number in range(size)]
     elif source.definition and source.definition.questions:
         tasks = _questions(source, source.definition)
     else:
@@ -68,7 +71,7 @@ def original_rows(config: TasksConfig, tasks: Iterable[Task]) -> list[Any]:
     """The data set's own rows for these tasks."""
     chain, ids = _chain(config.source), {task.id for task in tasks}
     rows = rows_of(chain[-1], _split(config, chain))
-    return [row for _, row in rows if row.get("instance_id") in ids]
+    return [row for _, row in rows if isinstance(row, dict) and row.get("instance_id") in ids]
 
 
 def count_tasks(config: TasksConfig) -> tuple[int, int]:
@@ -109,7 +112,9 @@ def _beside(source: Source, name: str) -> str:
 
 def _read(source: Source, split: str | None, is_excluded: Callable[[str], bool]) -> Iterator[Task]:
     seen, rows = set[str](), rows_of(source, split)
+    # A row from the hub may name no file of this machine.
     from_hub = bool(source.definition and source.definition.hub)
+    folder = None if from_hub else source.path.parent if source.path else Path.cwd()
     for place, row in rows:
         if not seen and is_question(row):
             yield from question_tasks(itertools.chain([(place, row)], rows), 1, None, False)
@@ -120,13 +125,21 @@ def _read(source: Source, split: str | None, is_excluded: Callable[[str], bool])
         try:
             if source.definition and source.definition.tasks and "local_env" not in row:
                 _check_keys(row)
-            task = task_from_row(row, None if from_hub or not source.path else source.path.parent)
+            task = _checked(row) if isinstance(row, Task) else task_from_row(row, folder)
         except (msgspec.DecodeError, ValueError, Unavailable) as error:
             raise UserError(f"{place}: {error}") from error
         if task.id in seen:
             raise UserError(f"{place}: {task.id} occurs twice")
         seen.add(task.id)
         yield task
+
+
+def _checked(task: Task) -> Task:
+    if not re.match(ID_PATTERN, task.id):
+        raise ValueError(f"the id {task.id!r} must be 1 to 150 letters, digits, or any of _.+-")
+    if not isinstance(task.repository, Repository.__value__):
+        raise ValueError("`repository` must be an Image, a Checkout or InlineFiles")
+    return task
 
 
 def _questions(source: Source, definition: TaskSet) -> list[Task]:
@@ -192,9 +205,11 @@ def _only(tasks: list[Task], field: str, values: Iterable[str], holder: str) -> 
     return [task for task in tasks if getattr(task, field).lower() in wanted]
 
 
-def split_for_grpo(tasks: Sequence[Task], config: Config) -> tuple[list[Task], list[Task]]:
+def split_for_grpo(
+    tasks: Sequence[Task], config: TasksConfig, eval_share: float
+) -> tuple[list[Task], list[Task]]:
     """Return the tasks that GRPO trains on, and those that it evaluates on."""
-    return split_tasks(tasks, config.grpo.eval_share, config.tasks, "eval")
+    return split_tasks(tasks, eval_share, config, "eval")
 
 
 def held_out_sets(config: TasksConfig) -> Iterator[tuple[str, list[Task]]]:

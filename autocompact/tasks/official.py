@@ -3,18 +3,29 @@
 import sys
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 
 from swebench.types import TestSpec
 
-# The package's __init__ only imports all of its modules, and with them four seconds of libraries.
-if "swebench.harness" not in sys.modules and (_package := find_spec("swebench.harness")):
-    sys.modules[_package.name] = module_from_spec(_package)
-    vars(sys.modules["swebench"])["harness"] = sys.modules[_package.name]
+_HARNESS = "swebench.harness"
 
-constants = import_module("swebench.harness.constants")
-grading = import_module("swebench.harness.grading")
-python_parsers = import_module("swebench.harness.log_parsers.python")
-PARSERS = import_module("swebench.harness.log_parsers").PARSER_REGISTRY
+
+def _part(name: str) -> ModuleType:
+    """Import one module of the harness without its `__init__`, which takes seconds.
+
+    The package is left unimported afterwards, so that a program of the user's still gets all of it.
+    """
+    if _HARNESS in sys.modules or not (package := find_spec(_HARNESS)):
+        return import_module(f"{_HARNESS}.{name}")
+    sys.modules[_HARNESS] = module_from_spec(package)
+    try:
+        return import_module(f"{_HARNESS}.{name}")
+    finally:
+        del sys.modules[_HARNESS]
+
+
+constants, grading, python_parsers = map(_part, ("constants", "grading", "log_parsers.python"))
+PARSERS = _part("log_parsers").PARSER_REGISTRY
 START: str = constants.START_TEST_OUTPUT
 END: str = constants.END_TEST_OUTPUT
 
@@ -25,7 +36,6 @@ def spec_for(instance_id: str, log_parser: str) -> TestSpec:
 
 def as_run(eval_script: str) -> str:
     """A row's script as the harness runs it, which adds the tests' exit code to the log."""
-    from swebench.harness.utils import parse_eval_script, record_test_exit_code
-
-    lines = record_test_exit_code(parse_eval_script(eval_script))
+    utils = _part("utils")
+    lines = utils.record_test_exit_code(utils.parse_eval_script(eval_script))
     return str(TestSpec("", "", lines, "", "", [], []).eval_script)

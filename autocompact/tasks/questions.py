@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from autocompact.errors import UserError
-from autocompact.hashing import digest
 from autocompact.tasks.task import CORPUS, Answers, InlineFiles, Task
+from autocompact.utils.hashing import digest
 
 ANSWER_FILE = "answer.txt"
 type Text = Annotated[str, Meta(pattern=r"\S")]

@@ -13,11 +13,19 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from autocompact.files import BUNDLED, read_text
 from autocompact.tasks import git_source
 from autocompact.tasks.official import END, PARSERS, START, constants
 from autocompact.tasks.patches import split_patch
-from autocompact.tasks.task import Checkout, Image, InlineFiles, PythonVersion, SourceRelease, Task
+from autocompact.tasks.task import (
+    ID_PATTERN,
+    Checkout,
+    Image,
+    InlineFiles,
+    PythonVersion,
+    SourceRelease,
+    Task,
+)
+from autocompact.utils.files import BUNDLED, read_text
 
 type ImageName = Annotated[str, Meta(pattern=r"^(?!.*(//|-/))[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
 type Text = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*\Z")]
@@ -25,7 +33,7 @@ type Fields = dict[str, Any]  # Those of a Task that depend on the schema.
 
 
 class _Row(Struct, kw_only=True):
-    instance_id: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,149}\Z")]
+    instance_id: Annotated[str, Meta(pattern=ID_PATTERN)]
     problem_statement: str
     FAIL_TO_PASS: list[str] | str
     PASS_TO_PASS: list[str] | str = []

@@ -1,19 +1,28 @@
-"""What `tasks.source` names: a definition in envs/, a file of rows, or a data set on the hub."""
+"""What `tasks.source` names: a definition in envs/, a file, a hub data set, or your own code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 import yaml
 from msgspec import Meta, Struct
 
 from autocompact.config import Count
 from autocompact.errors import UserError
-from autocompact.files import BUNDLED, find, read_rows, read_settings, read_text
+from autocompact.tasks.task import Task
+from autocompact.utils import plugins
+from autocompact.utils.files import BUNDLED, find, read_rows, read_settings, read_text
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".parquet", ".yaml", ".yml")
+
+
+class TaskSource(Protocol):
+    """A function that makes tasks. A plain list of tasks serves as well."""
+
+    def __call__(self) -> Iterable[Task | dict[str, Any]]:
+        """Return `Task` objects, or rows as a task file has them: the same ones at each call."""
 
 
 class TaskSet(Struct, forbid_unknown_fields=True):
@@ -43,9 +52,12 @@ class TaskSet(Struct, forbid_unknown_fields=True):
 class Source:
     path: Path | None  # The file of rows or of the definition.
     definition: TaskSet | None
+    plugin: str | None = None  # The name of a `TaskSource`.
 
 
 def find_source(name: str) -> Source:
+    if plugins.is_plugin(name):
+        return Source(None, None, name)
     is_file = name.lower().endswith(_FILE_SUFFIXES) or Path(name).is_file()
     if not is_file and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         bundled = (_definition(path) for path in sorted((BUNDLED / "envs").glob("*.yaml")))
@@ -68,10 +80,23 @@ def rows_of(source: Source, split: str | None) -> Iterator[tuple[str, Any]]:
     path, definition = source.path, source.definition
     if definition and definition.hub:
         return _hub_rows(definition.hub, split or "test", definition.revision)
-    assert path
     if split:
-        raise UserError(f"tasks.split is for data sets on the hub, and {path} is a file")
+        raise UserError(
+            f"tasks.split is for the hub, and {path or source.plugin} is no data set there"
+        )
+    if source.plugin:
+        return _plugin_rows(source.plugin)
+    assert path
     return _spelled_rows(path, definition) if definition else read_rows(path)
+
+
+def _plugin_rows(name: str) -> Iterator[tuple[str, Any]]:
+    found = plugins.load(name, "tasks.source")
+    if callable(found):
+        found = plugins.instance(name, "tasks.source", "__call__")()
+    if not isinstance(found, Iterable):
+        raise UserError(f"tasks.source: {name} must give tasks, not {type(found).__name__}")
+    return ((f"{name}, task {number}", row) for number, row in enumerate(found, 1))
 
 
 def _spelled_rows(path: Path, definition: TaskSet) -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 CORPUS = "/corpus"
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,149}\Z"  # An id becomes part of file names.
 # It becomes part of a program's name.
 type PythonVersion = Annotated[str, Meta(pattern=r"^(\d+(\.\d+)*t?)?\Z")]
 
@@ -60,12 +61,12 @@ class Task(Struct, frozen=True):
     statement: str
     repository: Repository
     # The agent's sandbox never receives anything below.
-    gold_patch: str
-    test_patch: str
-    test_command: str
-    log_parser: str
-    fail_to_pass: list[str]
-    pass_to_pass: list[str]
+    gold_patch: str = ""  # A diff that solves the task. Validation needs it.
+    test_patch: str = ""  # A diff that adds the hidden tests.
+    test_command: str = ""  # It runs them.
+    log_parser: str = ""  # The name of swebench's parser for its output, such as parse_log_pytest.
+    fail_to_pass: list[str] = []  # The tests that a solution must make pass.
+    pass_to_pass: list[str] = []  # The tests that it must not break.
     reinstall: str = ""  # Runs between the patch and the tests, offline.
     eval_script: str | None = None  # The data set's own: it reinstalls, adds the tests, runs them.
     repo: str = ""

@@ -1,1 +1,0 @@
-"""From episodes to training data: segments, filters, and the form in which examples are stored."""

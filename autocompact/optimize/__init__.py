@@ -1,1 +1,0 @@
-"""ACON's optimization of a compression guideline, in prompt space."""

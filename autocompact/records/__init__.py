@@ -1,0 +1,1 @@
+"""What a run stores, and how it is read: journals, the run folder, segments and examples."""

@@ -1,0 +1,1 @@
+"""What a tool is, and the built-in ones: `bash`, `edit` and `submit`."""

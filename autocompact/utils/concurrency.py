@@ -1,0 +1,38 @@
+"""Running many coroutines at once, and trying one again."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+
+from autocompact.errors import InfrastructureError
+
+
+async def pause_before(retry: int) -> None:
+    await asyncio.sleep(min(30, 0.25 * (2**retry - 1)))
+
+
+async def retried[Item](work: Callable[[], Awaitable[Item]], retries: int) -> Item:
+    """For work with no journal. The last InfrastructureError is raised."""
+    for retry in range(retries):
+        with suppress(InfrastructureError):
+            return await work()
+        await pause_before(retry + 1)
+    return await work()
+
+
+async def for_each[Item](
+    items: Iterable[Item], work: Callable[[Item], Awaitable[object]], at_once: int
+) -> None:
+    """The first exception cancels the rest, and is raised as itself."""
+    queue = iter(items)
+
+    async def worker() -> None:
+        for item in queue:
+            await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(at_once):
+                group.create_task(worker())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
