@@ -25,6 +25,7 @@ RUN /opt/uv/bin/uv pip install --no-deps -r launch/requirements-gpu.txt
 
 COPY pyproject.toml README.md .rayignore ./
 COPY autocompact autocompact
+COPY autocompact_rehearsal autocompact_rehearsal
 COPY configs configs
 COPY envs envs
 COPY judge judge

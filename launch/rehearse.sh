@@ -15,5 +15,5 @@ job=(
   cluster.sampler_gpus=1 cluster.tensor_parallel=1 cluster.episode_workers=2
   "$@"
 )
-python -m autocompact.jobs.fetch "${job[@]}"
+python -m autocompact_rehearsal.fetch "${job[@]}"
 exec "$root/tests/isolated.sh" "$root/tests/ray_head.sh" ray job submit "${job[@]}"

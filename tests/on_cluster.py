@@ -49,7 +49,7 @@ from autocompact.models.tokens import Request
 from autocompact.records.folder import read_episodes
 from autocompact.sandbox.shell import START
 from autocompact.tasks.load import load_tasks
-from autocompact.trainer.resuming import saved_checkpoints
+from autocompact.trainer.checkpoints import saved_checkpoints
 from autocompact.utils import files
 
 SMALL = ["cluster={device: cpu, learner_nodes: 2, learner_gpus: 1, sampler_gpus: 1}"]

@@ -6,8 +6,7 @@ from itertools import takewhile
 import pytest
 from support import COMPACT, FIX, SUBMIT, bash, play
 
-from autocompact.analysis.arm import Arm
-from autocompact.analysis.figures import measure
+from autocompact.analysis.figures import Arm, measure
 from autocompact.analysis.summary import summarize
 from autocompact.config import Config, PricesConfig
 from autocompact.config.prompts import SUMMARY_HEADING

@@ -25,9 +25,13 @@ from autocompact.errors import InfrastructureError, Interrupted, UserError
 from autocompact.models.tokens import Generation, TokenPolicy
 from autocompact.rl.schedule import Schedule
 from autocompact.rollout.runner import Runner
-from autocompact.trainer.checkpoints import Checkpoints, Progress
+from autocompact.trainer.checkpoints import (
+    Checkpoints,
+    Progress,
+    saved_checkpoints,
+    sound_checkpoint,
+)
 from autocompact.trainer.grpo import Grpo
-from autocompact.trainer.resuming import saved_checkpoints, sound_checkpoint
 from autocompact.utils.files import write_json
 
 

@@ -22,8 +22,8 @@ from support import (
 )
 
 from autocompact.cli import main
-from autocompact.rl.health import alarms
-from autocompact.trainer.resuming import saved_checkpoints
+from autocompact.rl.metrics import alarms
+from autocompact.trainer.checkpoints import saved_checkpoints
 from autocompact.utils.files import whole_lines
 
 GRPO = ["run", "grpo_swegym", *PRACTICE, "runtime=local", "policy.backend=local", "tasks.limit=40"]

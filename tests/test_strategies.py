@@ -21,8 +21,7 @@ from support import (
 from test_compaction import assert_sound, words
 from test_replay import recorded_runs
 
-from autocompact.analysis.arm import Arm
-from autocompact.analysis.figures import measure
+from autocompact.analysis.figures import Arm, measure
 from autocompact.analysis.summary import summarize
 from autocompact.cli import main
 from autocompact.compaction import STRATEGIES

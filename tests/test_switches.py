@@ -31,8 +31,7 @@ from test_sft import wandb_history
 from autocompact.cli import main
 from autocompact.config import Config, GrpoConfig, LearnerConfig, PricesConfig
 from autocompact.records.folder import read_episodes
-from autocompact.rl.health import compaction_alarm
-from autocompact.rl.metrics import describe
+from autocompact.rl.metrics import compaction_alarm, describe
 from autocompact.trainer.learner import LocalLearner
 from autocompact.trainer.shards import KINDS, load_state, save_state
 

@@ -8,9 +8,8 @@ from typing import Any, get_args
 
 import msgspec
 
-from autocompact.analysis.arm import Arm
 from autocompact.analysis.behaviour import Firing, Phase
-from autocompact.analysis.figures import Figures
+from autocompact.analysis.figures import Arm, Figures
 from autocompact.analysis.intervals import cost_difference, rate_difference, rate_interval
 from autocompact.episode import ProbeVerdict
 

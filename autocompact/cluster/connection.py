@@ -9,8 +9,7 @@ from contextlib import contextmanager
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from autocompact import rehearsal
-from autocompact.config import ClusterConfig
+from autocompact.config import ClusterConfig, rehearsal
 from autocompact.errors import InfrastructureError, Interrupted, UserError
 from autocompact.utils.stopping import keeping_sigterm
 

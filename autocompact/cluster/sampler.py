@@ -7,9 +7,8 @@ from hydra import compose, initialize_config_module
 from omegaconf import DictConfig, OmegaConf
 from ray.exceptions import RayError
 
-from autocompact import rehearsal
 from autocompact.cluster.sizing import SAMPLER_SHARE
-from autocompact.config import RolloutConfig
+from autocompact.config import RolloutConfig, rehearsal
 from autocompact.errors import InfrastructureError
 from autocompact.models.tokens import Generation, Request
 from autocompact.utils.files import find_model

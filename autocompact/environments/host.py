@@ -1,5 +1,6 @@
 """Environments with no image: this machine's programs, a virtual environment, and a tree."""
 
+import asyncio
 import hashlib
 import os
 import shutil
@@ -10,13 +11,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from autocompact.environments.builder import build
+from autocompact.config import SandboxConfig
+from autocompact.environments.package_settings import package_settings, paths_to_mount
 from autocompact.environments.sanitize import WITNESS_HOOK
 from autocompact.errors import Unavailable, UserError
-from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Environment, shell
+from autocompact.sandbox.base import BASELINE, REPOSITORY, SPOOL, Environment, Result, shell
+from autocompact.sandbox.bubblewrap import open_bubblewrap
+from autocompact.sandbox.limits import host_memory
 from autocompact.tasks.git_source import check_out
 from autocompact.tasks.task import Checkout, InlineFiles, SourceRelease
-from autocompact.utils.cache import built, run_on_host
+from autocompact.utils.cache import built, run_on_host, without_passwords
 from autocompact.utils.hashing import digest
 
 _SYSTEM = [*map(Path, ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"])]
@@ -146,3 +150,26 @@ def _set_up(python: Path, checkout: Checkout, folder: Path) -> None:
     if checkout.setup:
         script = shell(t"cd {tree} && exec bash -ec {checkout.setup}")
         build("`setup`", script, _for_build(python, venv, tree, venv))
+
+
+_SECONDS = 6 * 3600
+
+
+def build(what: str, script: str, environment: Environment) -> None:
+    """Run the script. It can change nothing on the host but the environment's `read_write`."""
+    settings = package_settings()
+    environment = replace(
+        environment,
+        read_only=(*environment.read_only, *paths_to_mount(settings)),
+        variables=environment.variables | settings,
+        network=True,
+    )
+    limits = SandboxConfig(cpus=len(os.sched_getaffinity(0)), memory_gb=host_memory() / 2**31)
+
+    async def run() -> Result:
+        async with open_bubblewrap(environment, limits) as sandbox:
+            return await sandbox.run(script, _SECONDS, 4000, piped=True)
+
+    if (result := asyncio.run(run())).exit_code:
+        kind = UserError if "no space left" in result.text.lower() else Unavailable
+        raise kind(f"{what} failed: {without_passwords(result.text)[-600:]}")

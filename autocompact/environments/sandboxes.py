@@ -6,17 +6,16 @@ import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
 from autocompact.config import RolloutConfig
 from autocompact.environments.backends import SandboxBackend, load_backend
 from autocompact.environments.sanitize import sanitize
-from autocompact.environments.snapshots import Snapshots
 from autocompact.environments.workspace import RECORD_BASE, Workspace
 from autocompact.sandbox.base import REPOSITORY, SPOOL, Environment, Sandbox, shell
-from autocompact.sandbox.docker import Container, open_docker
+from autocompact.sandbox.docker import Container, open_docker, remove_snapshot, snapshot_name
 from autocompact.sandbox.limits import wait_for_memory
 from autocompact.sandbox.shell import RawSandbox
 from autocompact.tasks.task import CORPUS, Image, InlineFiles, Repository, Task, image_of
@@ -134,3 +133,34 @@ async def _set_up(sandbox: Sandbox, repository: Repository) -> Workspace:
     await workspace.write(files, then=f"mkdir -p {REPOSITORY} {SPOOL}")
     await sanitize(sandbox, repository.exports if isinstance(repository, Image) else ())
     return workspace
+
+
+@dataclass
+class _Snapshot:
+    image: str = field(default_factory=snapshot_name)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_made: bool | None = None  # None until it has been tried.
+    users: int = 0
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._held: dict[str, _Snapshot] = {}
+
+    @asynccontextmanager
+    async def hold(
+        self, key: str, make: Callable[[str], Awaitable[bool]]
+    ) -> AsyncIterator[str | None]:
+        """The image for `key`. Its first user calls `make` with its name, which may decline."""
+        snapshot = self._held[key] = self._held.get(key) or _Snapshot()
+        snapshot.users += 1
+        try:
+            async with snapshot.lock:
+                if snapshot.is_made is None:
+                    snapshot.is_made = await make(snapshot.image)
+            yield snapshot.image if snapshot.is_made else None
+        finally:
+            snapshot.users -= 1
+            if not snapshot.users:
+                del self._held[key]
+                await asyncio.shield(asyncio.to_thread(remove_snapshot, snapshot.image))

@@ -10,9 +10,9 @@ from autocompact.jobs.lineage import write_lineage
 from autocompact.models.formats.load import load_format
 from autocompact.models.weights import read_model
 from autocompact.records.folder import read_manifest
+from autocompact.trainer.checkpoints import saved_checkpoints
 from autocompact.trainer.learner import trainable
 from autocompact.trainer.lora import add_adapters, merged_weights
-from autocompact.trainer.resuming import saved_checkpoints
 from autocompact.trainer.shards import load_state, read_layout
 from autocompact.utils.results import atomic_folder, damage_in
 

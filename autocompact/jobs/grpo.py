@@ -19,9 +19,13 @@ from autocompact.records.folder import TRAINING, read_manifest
 from autocompact.rl.schedule import planned_steps
 from autocompact.tasks.load import content_hash, split_for_grpo
 from autocompact.tasks.task import Task
-from autocompact.trainer.checkpoints import Checkpoints
+from autocompact.trainer.checkpoints import (
+    Checkpoints,
+    is_exported,
+    saved_checkpoints,
+    sound_checkpoint,
+)
 from autocompact.trainer.grpo import Grpo
-from autocompact.trainer.resuming import is_exported, saved_checkpoints, sound_checkpoint
 from autocompact.trainer.runtime import LocalRuntime, Runtime
 from autocompact.utils.files import whole_lines
 from autocompact.utils.stopping import run_loop

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from autocompact.annotation.estimate import estimate
+from autocompact.annotation.model_judge import estimate
 from autocompact.cluster import sizing
 from autocompact.cluster.sizing import GIB, Shape
 from autocompact.config import Config

@@ -5,9 +5,9 @@ from typing import Any
 
 from autocompact.config import Config
 from autocompact.jobs.lineage import write_lineage
+from autocompact.trainer.checkpoints import LENGTH, exported_steps, saved_checkpoints
 from autocompact.trainer.learner import Learner, LearnerSetup
 from autocompact.trainer.lora import export_adapter
-from autocompact.trainer.resuming import LENGTH, exported_steps, saved_checkpoints
 from autocompact.utils.results import atomic_folder
 
 

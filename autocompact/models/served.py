@@ -13,8 +13,7 @@ from pathlib import Path
 import httpx2
 from msgspec.structs import replace
 
-from autocompact import rehearsal
-from autocompact.config import RolloutConfig
+from autocompact.config import RolloutConfig, rehearsal
 from autocompact.errors import UserError
 from autocompact.models.endpoint import OPENAI_KEY
 from autocompact.models.tokens import Generation, Request

@@ -34,8 +34,8 @@ from autocompact.practice.tasks import (
 from autocompact.records.folder import TRAINING
 from autocompact.rl.batch import Batch, Sample
 from autocompact.tasks.task import Task
+from autocompact.trainer.checkpoints import is_exported
 from autocompact.trainer.learner import LocalLearner
-from autocompact.trainer.resuming import is_exported
 from autocompact.utils.files import find, read_text
 from autocompact.utils.stopping import check_cancelled
 

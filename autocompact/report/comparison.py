@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autocompact.analysis.arm import Arm
+from autocompact.analysis.figures import Arm
 from autocompact.analysis.summary import differences, rate
 from autocompact.analysis.task_list import bins, check_other_run, labels_from
 from autocompact.report.results import Results

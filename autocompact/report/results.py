@@ -9,9 +9,8 @@ from typing import Any
 
 import msgspec
 
-from autocompact.analysis.arm import Arm
 from autocompact.analysis.budgets import budgets_of
-from autocompact.analysis.figures import Figures, measure
+from autocompact.analysis.figures import Arm, Figures, measure
 from autocompact.analysis.fork_values import TIMING, Measurement, summarize_timing
 from autocompact.analysis.harness import read_rescored
 from autocompact.analysis.summary import summarize

@@ -5,5 +5,5 @@
 3. `loss`: the loss of each of those tokens, and the mean over the batch.
 4. `schedule`: which groups are sampled and trained when, so that staleness stays bounded.
 
-`batch` has the types that the learner is given, and `metrics` and `health` watch a run.
+`batch` has the types that the learner is given, and `metrics` watches a run.
 """

@@ -19,8 +19,14 @@ from autocompact.errors import InfrastructureError, Interrupted, Stopped, UserEr
 from autocompact.models.tokens import Request
 from autocompact.records.folder import HELD_OUT, TRAINING
 from autocompact.rl.batch import Batch, Sample
-from autocompact.rl.health import ErrorRate, alarms, check_gap
-from autocompact.rl.metrics import Metrics, describe, describe_held_out
+from autocompact.rl.metrics import (
+    ErrorRate,
+    Metrics,
+    alarms,
+    check_gap,
+    describe,
+    describe_held_out,
+)
 from autocompact.rl.rewards import load_shaping, reward_of
 from autocompact.rl.samples import is_on_policy, load_loss, make_batch, score
 from autocompact.rl.schedule import planned_steps, total_groups

@@ -14,7 +14,7 @@ import msgspec
 from autocompact.errors import UserError
 from autocompact.utils.typed_yaml import parse, typed
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel holds recipes/, configs/, judge/ and envs/ inside the package; a checkout, beside it.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 

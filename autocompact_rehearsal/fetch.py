@@ -1,6 +1,6 @@
 """Fetches a recipe's model, tasks and environments, so that it can then run with no network.
 
-Usage: python -m autocompact.jobs.fetch RECIPE [key=value ...]
+Usage: python -m autocompact_rehearsal.fetch RECIPE [key=value ...]
 """
 
 import sys

@@ -4,7 +4,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from autocompact.rehearsal import vllm_kernels
+from autocompact_rehearsal import vllm_kernels
 
 
 class TorchPlatform(CpuPlatform):  # type: ignore[misc]
