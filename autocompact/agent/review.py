@@ -1,4 +1,4 @@
-"""What the loop asks a judge before a proposal is acted on, and what it gets back."""
+"""What a conversation asks a judge before a proposal is acted on, and what it gets back."""
 
 from collections.abc import Awaitable, Callable
 
@@ -14,22 +14,26 @@ class Question(Struct, frozen=True):
     turn: int
     tools: list[ToolSchema]
     context: list[Message]
-    earlier_points: list[ReviewPoint | None]  # For each message of the context.
+    earlier_points: list[ReviewPoint | None]  # Where each message of the context was reviewed.
     proposal: Message
     point: ReviewPoint
     sizes: list[int | None]  # For each message and the proposal: the tokens that its author saw.
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
-    """With neither content nor calls it keeps the proposal; otherwise they replace it."""
+    """A judge's ruling on one proposal.
 
-    reason: str
-    content: str = ""
-    calls: tuple[ToolCall, ...] = ()
-    off_track: bool = False  # A continuation that no correction would mend.
+    With neither `content` nor `calls`, it keeps the proposal. Otherwise they replace it.
+    """
+
+    reason: str  # It is stored and shown in the report, and never trained on.
+    content: str = ""  # A corrected summary, or the text before corrected calls.
+    calls: tuple[ToolCall, ...] = ()  # A corrected action, such as `(ToolCall("compact"),)`.
+    off_track: bool = False  # It marks a continuation that no correction would mend.
 
     @property
     def corrects(self) -> bool:
+        """Whether the verdict replaces the proposal."""
         return bool(self.content or self.calls)
 
 
@@ -37,6 +41,7 @@ type Reviewer = Callable[[Question], Awaitable[Verdict]]
 
 
 def question(episode: Episode, exchange: Exchange, continuation_turns: int) -> Question:
+    """Return the question about the episode's latest reply."""
     point: ReviewPoint = "trigger"
     since = episode.steps_since_compaction
     if exchange.call.purpose == "summary":

@@ -15,7 +15,7 @@ from autocompact.records.journal import Journal
 
 
 class StepState:
-    """The `State` that a strategy and its tools are given. That protocol describes each method."""
+    """The `State` that a strategy and its tools are given."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class StepState:
             self._next -= 1
 
     def is_too_late(self, probed: bool = False) -> bool:
+        """Return whether the tail guard is on, and too few steps are left for a summary to pay."""
         config, context = self._config, self._config.context
         if not context.tail_guard:
             return False
@@ -49,6 +50,7 @@ class StepState:
         return config.limits.steps - self._episode.steps < needed
 
     async def probe(self, question: str) -> tuple[Message, Message] | None:
+        """Ask the policy a question that stays out of the context, if there is room for it."""
         context = [*self._episode.context, Message("user", "harness", question)]
         fits = self._window.fits(context, self._config.context.probe_tokens)
         if not fits or self._window.is_full(self._episode.context):
@@ -56,9 +58,11 @@ class StepState:
         return await self._call("probe", context)
 
     def record(self, verdict: ProbeVerdict) -> None:
+        """Store the latest probe's verdict in the journal."""
         self._journal.add(Ruling(self._next - 1, verdict))
 
     async def compress(self, instructions: str, text: str) -> str:
+        """Return the compressor's reply, or an empty text if there is none."""
         answered = await self._call(
             "compress", self._requests.compressor.request(instructions, text)
         )
@@ -67,7 +71,7 @@ class StepState:
     async def _call(
         self, purpose: Purpose, context: list[Message]
     ) -> tuple[Message, Message] | None:
-        """The request's last message and the reply: the stored ones, if the call was made."""
+        """Return a request's last message and its reply. A call that was stored is not made again."""
         if self._is_trained:
             raise UserError(
                 "a strategy that calls a model of its own accord is for evaluation only"
@@ -83,7 +87,10 @@ class StepState:
         return self._episode.resolve(exchange.call.context)[-1], exchange.reply
 
     def checked(self, context: Sequence[Message]) -> list[Message]:
-        """A strategy's new context. A reply that it changed loses the record of the old text."""
+        """Return a strategy's new context, or refuse one that a model could not be sent.
+
+        A reply that the strategy changed loses its token ids, as they belong to the old text.
+        """
         opening, turns = split_turns(context)
         fault = None
         if opening[:2] != self._episode.messages[:2]:

@@ -15,6 +15,8 @@ _SHRINK = 0.85
 
 
 class Window:
+    """Decides how much room each request has, when the context is full, and what a summary leaves."""
+
     def __init__(
         self, strategy: Strategy, prompts: Prompts, counter: TokenCounter, opening: list[Message]
     ) -> None:
@@ -25,7 +27,7 @@ class Window:
         self._set_limits()
 
     def shrink(self, refused: int) -> bool:
-        """Go on with a window below a request of `refused` tokens, which the server found too long.
+        """Shrink the window below a request of `refused` tokens, which the server found too long.
 
         Returns False if the strategy cannot summarize, so that the episode must end.
         """
@@ -56,6 +58,7 @@ class Window:
         return self.trigger if self.forces else self.ceiling
 
     def check_opening(self, task: str) -> None:
+        """Refuse a task whose prompt alone fills the context."""
         size = self._counter.size(self._opening)
         if size >= self.trigger:
             causes = {self.strategy.backstop: "backstop", self._threshold: "force_at"}
@@ -66,14 +69,15 @@ class Window:
             )
 
     def is_full(self, context: Sequence[Message]) -> bool:
-        """A summary is forced."""
+        """Return whether the context is so large that a summary is forced."""
         return self.forces and self._counter.size(context) >= self.trigger
 
     def fits(self, context: Sequence[Message], max_tokens: int) -> bool:
+        """Return whether the context leaves room for a reply of `max_tokens`."""
         return self._counter.size(context) <= self._room(max_tokens)
 
     def with_usage(self, context: list[Message]) -> list[Message]:
-        """Ends a new last message with how full the context is, if that is switched on."""
+        """Return the context with its size noted at the end, if `context.show_usage` is on."""
         if not self.config.show_usage:
             return context
         note = f"\n[context: {self._counter.size(context)} of {self.limit} tokens]"
@@ -82,7 +86,7 @@ class Window:
     def summary_context(
         self, context: list[Message], probe: Sequence[Message] = ()
     ) -> list[Message] | None:
-        """The live context, then the request for a summary. None if nothing can fit."""
+        """Return the live context followed by the request for a summary, or None if none fits."""
         request = Message("user", "harness", self._prompts.summary_request)
         if probe and self.fits([*context, *probe, request], self.config.summary_limit):
             return [*context, *probe, request]
@@ -103,7 +107,7 @@ class Window:
     def compacted(
         self, context: Sequence[Message], seen: Sequence[Message], reply: Message
     ) -> list[Message] | None:
-        """The context that follows a summary of `seen`, or None if the reply is not one."""
+        """Return the context that follows a summary of `seen`, or None if the reply is no summary."""
         if not (text := summary_in(reply)):
             return None
         content = self._prompts.carried_summary.replace("{summary}", text)
@@ -112,7 +116,9 @@ class Window:
         # The new summary takes the place of older ones, and of the turn that asked for it.
         turns = split_turns([m for m in context if (m.role, m.author) != ("user", "compressor")])[1]
         turns = [turn for turn in turns if not only_compacts(turn[0])]
-        unseen = sum(not known.issuperset(turn) for turn in turns)  # Nothing else holds them.
+        unseen = sum(
+            not known.issuperset(turn) for turn in turns
+        )  # The summary cannot cover these.
         for kept in range(min(len(turns), max(self.strategy.keep_turns, unseen)), -1, -1):
             rebuilt = self.strategy.rebuild(self._opening, turns[len(turns) - kept :], summary)
             if rebuilt[-1] is summary:
@@ -122,7 +128,7 @@ class Window:
         return rebuilt
 
     def _room(self, max_tokens: int) -> int:
-        """For the input of a request."""
+        """Return the most input tokens that a request with such a reply may have."""
         return min(self.config.window - max_tokens, self.config.force_at or self.config.window)
 
     def _cut(self, message: Message, tokens: int) -> Message:
@@ -132,6 +138,7 @@ class Window:
         return message if content == message.content else structs.replace(message, content=content)
 
     def _request_tokens(self) -> int:
+        """Return the tokens that a `compact()` turn and the request for a summary add."""
         asking = [
             Message("assistant", "harness", ""),
             Message("tool", "tool", self._prompts.compacting, call_id=""),

@@ -1,4 +1,4 @@
-"""The compaction strategies, by their names in `context.strategy`."""
+"""The compaction strategies. `base` has their interface, and each other file one method."""
 
 from autocompact.compaction.base import ContextTool, State, Strategy, Summarize
 from autocompact.compaction.guideline import Guideline
@@ -30,6 +30,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 
 def find_strategy(name: str) -> type[Strategy]:
+    """Return the class that `context.strategy` names."""
     if name in STRATEGIES:
         return STRATEGIES[name]
     if ":" not in name:

@@ -1,4 +1,4 @@
-"""A strategy says when to compact, and what the context becomes. It deals in messages alone."""
+"""The interface of strategies, which deal in messages and never in token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from autocompact.config import ContextConfig
 from autocompact.episode import Message, ProbeVerdict, Trigger
 from autocompact.tools.base import ToolDefinition
 
+HEADING = "# Your work so far, compressed"
 type Turn = list[Message]  # A reply, and all that follows it.
 
 
@@ -76,6 +77,7 @@ class Compact(ContextTool):
     description = "Replace your history with a summary, which you will write next."
 
     async def run(self, state: State) -> Summarize:
+        """Ask for a summary."""
         return Summarize("model")
 
 
@@ -125,11 +127,12 @@ class Strategy:
 
 
 def joined(opening: Sequence[Message], turns: Sequence[Turn]) -> list[Message]:
+    """Return the opening and the turns as one context."""
     return [*opening, *(message for turn in turns for message in turn)]
 
 
 def as_text(messages: Sequence[Message]) -> str:
-    """For a model that reads a trajectory, and takes no part in it."""
+    """Return messages as plain text, for a model that reads an episode but takes no part in it."""
     parts = []
     for message in messages:
         calls = [
@@ -141,16 +144,17 @@ def as_text(messages: Sequence[Message]) -> str:
     return "\n\n".join(parts)
 
 
-HEADING = "# Your work so far, compressed"
-
-
 class HistoryCompressor(Strategy):
+    """A base for strategies that rewrite all but the last turn, once the history is long."""
+
     always_forces = True
 
     async def shorten(self, state: State, history: str) -> str:
+        """Return a shorter text to stand for the history."""
         raise NotImplementedError
 
     async def after_step(self, state: State) -> list[Message] | None:
+        """Replace the older turns by their shortened text, if that makes the context smaller."""
         task, older = state.context[:2], joined(state.opening[2:], state.turns[:-1])
         length = state.size(state.context) - state.size(task)
         if not older or length <= self.config.history_tokens or state.is_too_late():

@@ -10,6 +10,8 @@ from autocompact.utils.files import find, read_settings
 
 
 class GuidelineFile(Struct, forbid_unknown_fields=True, kw_only=True):
+    """A file in configs/guidelines/: the compressor's instructions for a history and an observation."""
+
     version: str | int
     models: dict[str, str] = {}  # Those that it was tuned with.
     history: str
@@ -17,18 +19,23 @@ class GuidelineFile(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 def load_guideline(name: str) -> GuidelineFile:
+    """Read the guideline that a name or a path gives."""
     return read_settings(find(name, "configs/guidelines", ".yaml"), GuidelineFile)
 
 
 class Guideline(HistoryCompressor):
+    """Has the compressor rewrite the history, or else each long observation."""
+
     @cached_property
     def _guideline(self) -> GuidelineFile:
         return load_guideline(self.config.guideline)
 
     def inputs(self) -> object:
+        """Return the guideline's two texts."""
         return self._guideline.history, self._guideline.observation
 
     async def after_step(self, state: State) -> list[Message] | None:
+        """Compress the history or the latest results, as `context.compress` says."""
         if self.config.compress == "history":
             return await super().after_step(state)
         if state.is_too_late():
@@ -37,6 +44,7 @@ class Guideline(HistoryCompressor):
         return earlier + [await self._observation(state, message) for message in state.turns[-1]]
 
     async def shorten(self, state: State, history: str) -> str:
+        """Return the compressor's version of the history."""
         text = f"<task>\n{state.context[1].content}\n</task>\n\n<history>\n{history}\n</history>"
         return await state.compress(self._guideline.history, text)
 

@@ -5,5 +5,8 @@ from autocompact.episode import Message
 
 
 class KeepLast(Strategy):
+    """Drops all but the last `context.keep_turns` turns."""
+
     async def after_step(self, state: State) -> list[Message]:
+        """Return the opening and the newest turns."""
         return joined(state.opening, state.turns[-max(1, self.keep_turns) :])

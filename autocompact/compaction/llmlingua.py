@@ -10,12 +10,17 @@ from autocompact.compaction.side_models import loaded, with_model
 
 
 class LlmLingua(HistoryCompressor):
+    """Shortens a long history to `context.keep_rate` of its tokens, with LLMLingua-2."""
+
     needs = {"llmlingua": "llmlingua"}
 
     def load(self) -> None:
+        """Load the classifier."""
         loaded(_load, self.config.llmlingua_model)
 
     async def shorten(self, state: State, history: str) -> str:
+        """Return the words of the history that the classifier keeps."""
+
         def compress(model: Any) -> str:
             text = _known_words(model.tokenizer, history)
             found = model.compress_prompt(text, rate=self.config.keep_rate, force_tokens=["\n"])
@@ -25,7 +30,7 @@ class LlmLingua(HistoryCompressor):
 
 
 def _known_words(tokenizer: Any, text: str) -> str:
-    """The library drops the others too, but fails on a stretch that has nothing else."""
+    """Remove what the tokenizer does not know, as the library fails on a stretch of only that."""
     found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     special, kept, place = set(tokenizer.all_special_ids), [], 0
     for token, (start, stop) in zip(found["input_ids"], found["offset_mapping"], strict=True):

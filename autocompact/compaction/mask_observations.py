@@ -9,7 +9,10 @@ MASK = "[older output left out]"
 
 
 class MaskObservations(Strategy):
+    """Hides the results of all but the last `context.keep_turns` turns."""
+
     async def after_step(self, state: State) -> list[Message]:
+        """Return the context with a placeholder for each older result."""
         recent = max(1, self.keep_turns)
         older = [[_masked(message) for message in turn] for turn in state.turns[:-recent]]
         return joined(state.opening, older + state.turns[-recent:])

@@ -1,4 +1,4 @@
-"""The last turn, and the earlier ones that are most like it, in their order."""
+"""Retrieval: the context keeps the last turn, and the earlier ones that are most like it."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from autocompact.episode import Message
 
 
 class Retrieval(Strategy):
+    """Chooses earlier turns by the similarity of their embeddings to the last turn's."""
+
     needs = {"sentence_transformers": "retrieval"}
 
     def __init__(self, config: ContextConfig) -> None:
@@ -16,9 +18,11 @@ class Retrieval(Strategy):
         self._vectors: list[Any] = []  # One for each turn of the history.
 
     def load(self) -> None:
+        """Load the embedding model."""
         loaded(_load, self.config.embedding_model)
 
     async def after_step(self, state: State) -> list[Message] | None:
+        """Return the opening, the most similar turns in their order, and the last turn."""
         *earlier, last = state.history
         if len(earlier) <= self.config.retrieved_turns:
             return None

@@ -29,6 +29,8 @@ verdict: COMPRESS or CONTINUE"""
 
 
 class RubricFile(Struct, forbid_unknown_fields=True):
+    """A file in configs/rubrics/: yes-or-no questions, and the answers that call for a summary."""
+
     version: str | int
     conditions: dict[Condition, str]
     compress_when: list[dict[Condition, bool]]  # Any one of these sets of answers.
@@ -40,6 +42,7 @@ class RubricFile(Struct, forbid_unknown_fields=True):
             raise ValueError(f"`compress_when` names {min(unknown)}, which is not a condition")
 
     def probe(self) -> str:
+        """Return the text that puts the questions to the policy."""
         cases = [
             " and ".join(f"{name} is {'yes' if answer else 'no'}" for name, answer in case.items())
             for case in self.compress_when
@@ -51,6 +54,7 @@ class RubricFile(Struct, forbid_unknown_fields=True):
         )
 
     def judge(self, reply: Message, trajectory: Sequence[Message]) -> ProbeVerdict:
+        """Return a reply's verdict. Answers count only with a quote from the trajectory."""
         text = reply.content
         verdicts = {
             said.lower() for said in re.findall(_line("verdict", "compress|continue"), text)
@@ -66,13 +70,16 @@ class RubricFile(Struct, forbid_unknown_fields=True):
 
 
 def _line(name: str, answers: str) -> str:
-    """Models like to dress a line as a list item, or in bold. An echo of the form is no answer."""
+    """Return a pattern for the line that answers a question.
+
+    Models like to write it as a list item or in bold. An echo of the form does not match.
+    """
     name = name.replace("_", "[_ -]")
     return rf"(?im)^[ \t*#>\d.-]{{0,9}}{name}[* \t]{{0,9}}:[* \t]{{0,9}}({answers})\b(?! or )"
 
 
 def _backed_answer(name: str, reply: str, trajectory: Sequence[str]) -> bool | None:
-    """None unless its quote is really there. Only white space may differ."""
+    """Return the answer to a question, or None unless its quote is in the trajectory."""
     found = re.search(_line(name, "yes|no") + r"[* \t|:,.-]*(.*)", reply)
     quote = " ".join(found[2].split()) if found else ""
     if len(quote) > 1 and quote[0] in _QUOTES and quote[-1] in _QUOTES:
@@ -90,6 +97,8 @@ def _texts(message: Message) -> list[str]:
 
 
 class Rubric(Strategy):
+    """Probes the policy every `context.every` steps, and summarizes when the rubric says so."""
+
     always_forces = True
 
     def __init__(self, config: ContextConfig) -> None:
@@ -101,9 +110,11 @@ class Rubric(Strategy):
         return read_settings(find(self.config.rubric, "configs/rubrics", ".yaml"), RubricFile)
 
     def inputs(self) -> object:
+        """Return the probe's text."""
         return self._rubric.probe()
 
     async def after_step(self, state: State) -> Summarize | None:
+        """Probe if it is time, and ask for a summary if the verdict is to compress."""
         if state.steps_since_compaction % self.config.every or state.is_too_late(probed=True):
             return None
         if not (probed := await state.probe(self._rubric.probe())):

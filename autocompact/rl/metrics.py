@@ -1,4 +1,4 @@
-"""What a GRPO batch says about the policy."""
+"""What a GRPO batch says about the policy, and the signs that a run has gone wrong."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,13 +12,23 @@ from autocompact.errors import Stopped
 
 type Metrics = dict[str, Any]  # One line of metrics.jsonl.
 _KINDS = {None: "code", "trigger": "call", "summary": "summary", "continuation": "continuation"}
+_STEPS = 5  # Over which the compaction rate is smoothed.
+_DRIFT_STEPS = 2  # A drift can take only a few updates, so less is smoothed.
+# For each metric: the rise over its lowest that is an alarm, the level that is one, and the words.
+_DRIFTS = {
+    "unfinished": (0.25, 0.9, "THE POLICY DOES NOT SUBMIT: {now:.0%} of episodes end at a limit"),
+    "malformed": (0.1, 0.25, "THE POLICY'S CALLS ARE MALFORMED at {now:.0%} of its steps"),
+}
+_FEWEST_EPISODES = 32  # Below so many, an error rate says little.
 
 
 def versions(episode: Episode) -> set[int]:
+    """Return the versions of the weights that sampled an episode's tokens."""
     return {version for e in episode.exchanges for version in e.reply.versions or ()}
 
 
 def describe(groups: Sequence[Sequence[Episode]], version: int, continuation_turns: int) -> Metrics:
+    """Return a batch's metrics: its solve rate, how it compacts, and where its tokens go."""
     graded = [episode for group in groups for episode in group if episode.reward is not None]
     tokens, surprise = Counter(dict.fromkeys(_KINDS.values(), 0)), 0.0
     firings: list[tuple[int, float]] = []
@@ -80,17 +90,8 @@ def trained_groups(updates: Iterable[Metrics]) -> dict[int, tuple[int, list[floa
     }
 
 
-_STEPS = 5  # Over which the compaction rate is smoothed.
-_DRIFT_STEPS = 2  # A drift can take only a few updates, so less is smoothed.
-# For each metric: the rise over its lowest that is an alarm, the level that is one, and the words.
-_DRIFTS = {
-    "unfinished": (0.25, 0.9, "THE POLICY DOES NOT SUBMIT: {now:.0%} of episodes end at a limit"),
-    "malformed": (0.1, 0.25, "THE POLICY'S CALLS ARE MALFORMED at {now:.0%} of its steps"),
-}
-_FEWEST_EPISODES = 32  # Below so many, an error rate says little.
-
-
 def check_gap(gap: float | None, config: GrpoConfig) -> None:
+    """Stop the run if the sampler's and the learner's log-probabilities are too far apart."""
     if gap is not None and not gap <= config.max_gap:
         raise Stopped(
             f"the sampler's and the learner's log-probabilities differ by {gap:.3g}, above "
@@ -100,7 +101,7 @@ def check_gap(gap: float | None, config: GrpoConfig) -> None:
 
 
 class ErrorRate:
-    """Over the latest batch's worth of episodes, since errors rarely strike at random."""
+    """Watches the share of errors among the latest episodes, as errors tend to come in bursts."""
 
     def __init__(self, config: GrpoConfig) -> None:
         self._most = config.max_error_rate
@@ -108,10 +109,12 @@ class ErrorRate:
         self._failed: deque[bool] = deque(maxlen=self._size)
 
     def add(self, failed: bool) -> None:
+        """Count one finished episode."""
         self._failed.append(failed)
 
     @property
     def is_too_high(self) -> bool:
+        """Whether more of them failed than `grpo.max_error_rate` allows."""
         return sum(self._failed) > self._most * self._size
 
 
@@ -130,7 +133,10 @@ def alarms(history: Sequence[Metrics], offers_compact: bool) -> Iterator[str]:
 
 
 def compaction_alarm(history: Sequence[Metrics]) -> str | None:
-    """Forced compactions do not count: the policy cannot unlearn them."""
+    """Return an alarm if the policy does not call `compact()`, or has stopped doing so.
+
+    Forced compactions do not count, as the policy cannot unlearn them.
+    """
     rates = [metrics["chose_to_compact"] for metrics in history]
     smooth = [fmean(rates[end - _STEPS : end]) for end in range(_STEPS, len(rates) + 1)]
     if not smooth:

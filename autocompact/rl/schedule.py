@@ -1,4 +1,8 @@
-"""Which groups may start and which are trained next, so that staleness stays bounded."""
+"""The schedule: which groups may start and which are trained next.
+
+A token's staleness is the number of updates between the weights that sampled it and the weights
+that are trained on it. The schedule keeps that within `grpo.max_staleness`.
+"""
 
 from collections.abc import Collection
 
@@ -9,11 +13,12 @@ from autocompact.errors import UserError
 
 
 def total_groups(config: GrpoConfig, tasks: int) -> int | None:
+    """Return how many groups the epochs give, or None if `grpo.steps` alone ends the run."""
     return None if config.steps and not config.epochs else (config.epochs or 1) * tasks
 
 
 def planned_steps(config: GrpoConfig, tasks: int) -> int:
-    """`tasks` counts those that are trained on."""
+    """Return the run's number of updates, given the number of tasks that are trained on."""
     if not tasks:
         raise UserError(f"grpo.eval_share={config.eval_share:g} leaves no task to train on")
     total = total_groups(config, tasks)
@@ -27,13 +32,17 @@ def planned_steps(config: GrpoConfig, tasks: int) -> int:
 
 
 class Schedule(Struct):
-    """Groups are numbered. One below `next_group` that is not pending is done for good."""
+    """The state of each group. Checkpoints store it, so that every group is trained once.
+
+    Groups are numbered. One below `next_group` that is not pending has been trained or dropped.
+    """
 
     next_group: int = 0
     pending: dict[int, int] = {}  # Each group, and the weight version at its admission.
-    dropped: int = 0
+    dropped: int = 0  # Groups that were lost to errors.
 
     def admit(self, version: int, capacity: int, total: int | None) -> None:
+        """Let new groups start under these weights, until `capacity` groups are pending."""
         while len(self.pending) < capacity and (total is None or self.next_group < total):
             self.pending[self.next_group] = version
             self.next_group += 1
@@ -41,9 +50,10 @@ class Schedule(Struct):
     def choose(
         self, finished: Collection[int], version: int, size: int, staleness: int
     ) -> list[int] | None:
-        """The oldest finished groups, unless taking them would make a slower one too stale.
+        """Return the oldest `size` finished groups, or None if the learner has to wait.
 
-        Slow groups are waited for, never discarded: they are the ones that compact.
+        It waits if another update would make a slower group too stale. Slow groups are never
+        discarded, because they are the ones that compact.
         """
         batch = sorted(finished)[:size]
         rest = sorted(self.pending.keys() - set(batch))

@@ -21,9 +21,11 @@ class Bash(Tool):
     parameters = {"command": "The command."}
 
     async def run(self, context: ToolContext, command: str) -> str:
+        """Run the command, and return its output."""
         return await bash(context.sandbox, context.timeout, command)
 
     def only_reads(self, arguments: Mapping[str, Any]) -> bool:
+        """Return whether the command is one that is known only to read."""
         return only_reads(arguments["command"])
 
 
@@ -39,6 +41,7 @@ class Edit(Tool):
     }
 
     async def run(self, context: ToolContext, path: str, old: str, new: str) -> str:
+        """Make the edit, and return a confirmation or what was wrong."""
         return await edit(context.sandbox, context.timeout, path, old, new)
 
 
@@ -50,6 +53,7 @@ class Submit(Tool):
     ends_episode = True
 
     async def run(self, context: ToolContext) -> str:
+        """Confirm the submission."""
         return "Submitted."
 
 

@@ -90,7 +90,10 @@ def _on_thread[Result](work: Callable[[], Result]) -> tuple[Future[Result], thre
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """A shell starts a background job with SIGINT ignored, and asyncio would then not catch it."""
+    """Make SIGINT and SIGTERM raise KeyboardInterrupt in this block.
+
+    A shell starts a background job with SIGINT ignored, and asyncio would then not catch it.
+    """
     _terminated.clear()
     with _handled(signal.SIGINT, signal.default_int_handler), _handled(signal.SIGTERM, _terminate):
         yield
@@ -105,7 +108,10 @@ def keeping_sigterm() -> Iterator[None]:
 
 @contextmanager
 def putting_off_stops() -> Iterator[Callable[[], bool]]:
-    """Put off a stop until the block ends, and let it ask for one. A second Ctrl-C ends it."""
+    """Put off a stop until the block ends, and give it a function that tells if one is due.
+
+    A second Ctrl-C ends the block at once.
+    """
     asked = threading.Event()
 
     def note(*_: object) -> None:
@@ -119,11 +125,12 @@ def putting_off_stops() -> Iterator[Callable[[], bool]]:
 
 
 def exit_code() -> int:
+    """Return the shell's exit code for the signal that stopped the job."""
     return 128 + (signal.SIGTERM if _terminated.is_set() else signal.SIGINT)
 
 
 def _terminate(*_: object) -> None:
-    """Schedulers and wrappers repeat the signal, which must not cut the saving short."""
+    """Turn the first SIGTERM into SIGINT. Schedulers repeat it, which must not cut a save short."""
     if not _terminated.is_set():
         _terminated.set()
         signal.raise_signal(signal.SIGINT)
