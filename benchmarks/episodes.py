@@ -51,7 +51,7 @@ def measure(cases: Sequence[str]) -> Iterator[Line]:
 
 
 def _build(started: Any, project: str, folder: Path) -> list[str]:
-    support, local_task = from_tests("support"), from_tests("test_real_tasks").local_task
+    support, local_task = from_tests("support"), from_tests("real_tasks").local_task
     names = [row["instance_id"] for row in support.read_lines(support.shared("tasks/local.jsonl"))]
     source = host_parts(local_task(next(n for n in names if n.startswith(project))).repository).tree
     assert source

@@ -4,9 +4,8 @@ import json
 import re
 from collections import Counter
 
+from real_tasks import local_task, recorded_runs, replies
 from support import COMPACT, SUBMIT, Script, chat_response
-from test_real_tasks import local_task
-from test_replay import recorded_runs, replies
 
 from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.episode import ToolCall

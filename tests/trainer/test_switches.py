@@ -26,7 +26,7 @@ from support import (
     token_weights,
     weigh,
 )
-from test_sft import wandb_history
+from wandb_files import wandb_history
 
 from autocompact.cli import main
 from autocompact.config import Config, GrpoConfig, LearnerConfig, PricesConfig

@@ -19,12 +19,12 @@ def inner_tests(wrappers, tmp_path, *arguments):
 
 @pytest.mark.timeout(2400)
 def test_zero3_and_the_main_job(tmp_path):
-    inner_tests(ON_RAY, tmp_path, "tests/on_ray.py", "tests/on_cluster.py")
+    inner_tests(ON_RAY, tmp_path, "tests/cluster/on_ray.py", "tests/cluster/on_cluster.py")
 
 
 @pytest.mark.parametrize("suite", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_server_that_a_job_starts(tmp_path, suite):
-    inner_tests(ISOLATED, tmp_path, "-m", suite, "tests/on_vllm.py")
+    inner_tests(ISOLATED, tmp_path, "-m", suite, "tests/cluster/on_vllm.py")
 
 
 @pytest.mark.slow
@@ -49,7 +49,7 @@ def test_the_server_that_a_job_starts(tmp_path, suite):
     ],
 )
 def test_on_a_cluster(tmp_path, name):
-    files = "tests/on_ray.py", "tests/on_cluster.py"
+    files = "tests/cluster/on_ray.py", "tests/cluster/on_cluster.py"
     inner_tests(ON_RAY, tmp_path, "-m", "slow", "-k", name, *files)
 
 

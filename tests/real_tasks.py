@@ -1,19 +1,25 @@
-"""Recorded runs of other agents, replayed through our loop, sandbox and grader."""
+"""Real tasks and other agents' recorded runs on them, from the outside data."""
 
 import json
 import re
 import shlex
 
-import pytest
-from support import SUBMIT, bash, play, read_lines, shared
-from test_real_tasks import local_task
+from support import SUBMIT, bash, read_lines, shared
 
+from autocompact.config import TasksConfig
 from autocompact.episode import ToolCall
+from autocompact.tasks.load import load_tasks
 
+FLASK, DJANGO, SYMPY = "pallets__flask-5014", "django__django-14999", "sympy__sympy-21847"
 UNLIMITED = {
     "context": {"strategy": "none", "window": 1 << 20, "reply_tokens": 1 << 16},
     "limits": {"steps": 10**9},
 }
+
+
+def local_task(name):
+    [task] = load_tasks(TasksConfig(str(shared("tasks/local.jsonl")), ids=[name]))
+    return task
 
 
 def replies(run):
@@ -50,25 +56,3 @@ def recorded_runs():
     local = {row["instance_id"] for row in read_lines(shared("tasks/local.jsonl"))}
     runs = read_lines(shared("trajectories/runs.jsonl"))
     return {run["instance_id"]: run for run in runs if run["instance_id"] in local}
-
-
-async def replay(folder, qwen, run):
-    episode, _ = await play(
-        folder, qwen, [*replies(run)], local_task(run["instance_id"]), **UNLIMITED
-    )
-    assert episode.reason == "submitted"
-    return episode.grade.resolved
-
-
-async def test_one_recorded_run_reaches_its_verdict(tmp_path, qwen):
-    assert await replay(tmp_path, qwen, recorded_runs()["pallets__flask-5014"])
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-async def test_recorded_runs_reach_their_verdicts(tmp_path, qwen):
-    runs = recorded_runs()
-    found = {name: await replay(tmp_path, qwen, run) for name, run in runs.items()}
-    same = [name for name, run in runs.items() if found[name] == run["resolved"]]
-    print(f"{len(same)} agree, {sum(map(found.get, same))} resolved; not {runs.keys() - same}")
-    assert (len(runs), len(same), sum(map(found.get, same))) == (17, 17, 12)

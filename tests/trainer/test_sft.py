@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import struct
 import subprocess
 
 import datasets
 import pytest
 import torch
+from kills import kill_when
 from safetensors.torch import load_file
 from support import (
     AUTOCOMPACT,
@@ -16,8 +16,8 @@ from support import (
     read_lines,
     write_rows,
 )
-from test_kill import kill_when
 from transformers import AutoModelForCausalLM
+from wandb_files import wandb_history
 
 from autocompact.agent.scaffold import tool_schemas
 from autocompact.cli import main
@@ -221,19 +221,3 @@ def test_the_closing_check_runs_on_unseen_tasks_and_wandb_gets_it_all(collection
     ] == updates
     assert logged[-1]["check/compacted"] == check["compacted"]
     assert not any(b"5ec2" * 9 in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
-
-
-def wandb_history(path):
-    """W&B's file is a LevelDB log: 32 KiB blocks of fragments, each with a 7-byte header."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, place, pending, rows = path.read_bytes(), 7, b"", []
-    while place < len(data):
-        length, kind = struct.unpack_from("<HB", data, place + 4)
-        pending += data[place + 7 : place + 7 + length]
-        place += 7 + length
-        place += -place % 32768 if -place % 32768 < 7 else 0
-        if kind in (1, 4):
-            items, pending = Record.FromString(pending).history.item, b""
-            rows.append({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items})
-    return list(filter(None, rows))

@@ -2,6 +2,7 @@ import asyncio
 
 import msgspec
 import pytest
+from contexts import assert_sound, words
 from hypothesis import given, settings, strategies as st
 from support import (
     COMPACT,
@@ -17,14 +18,8 @@ from support import (
 )
 
 from autocompact.agent.scaffold import Scaffold
-from autocompact.episode import split_turns
 from autocompact.errors import UserError
 from autocompact.records.segments import segments
-
-
-def words(count):
-    """A call whose output is so many tokens."""
-    return bash(f"printf ' a%.0s' $(seq {count})")
 
 
 def agent(chat, actions, summary=SUMMARY):
@@ -34,16 +29,6 @@ def agent(chat, actions, summary=SUMMARY):
         return summary if asks_for_summary(chat, request) else queue.pop(0) if queue else SUBMIT
 
     return reply
-
-
-def assert_sound(episode, script, window):
-    assert all(len(r.prompt) + r.max_tokens <= window for r in script.requests)
-    for exchange in episode.exchanges:
-        opening, turns = split_turns(episode.resolve(exchange.call.context))
-        assert opening[:2] == episode.messages[:2]
-        assert all(message.role != "tool" for message in opening)
-        for reply, *rest in turns:
-            assert len(reply.calls) == sum(message.role == "tool" for message in rest)
 
 
 async def opening_size(out, chat, **context):

@@ -3,12 +3,12 @@
 import ast
 
 import pytest
+from cheats import FIX, shout, write
 from forgeries import FORGERIES
 from images import CALC_FIX, CALC_ROW, IMAGE_TASK, eval_script
 from msgspec.structs import replace
+from real_tasks import local_task
 from support import TASK, count_test_runs, grade, patch_of, shared
-from test_grading import FIX, shout, write
-from test_real_tasks import local_task
 
 from autocompact.config import TasksConfig
 from autocompact.grading.controls import likely_files, make_controls

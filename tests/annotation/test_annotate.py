@@ -10,6 +10,8 @@ from itertools import pairwise
 
 import pytest
 from judge_server import REASON, JudgeServer, corrected, entries_of, messages_of, revised, ruling
+from kills import whole_lines
+from real_tasks import local_task, recorded_runs, replies
 from support import (
     AUTOCOMPACT,
     Script,
@@ -22,9 +24,6 @@ from support import (
     wait_until,
     write_rows,
 )
-from test_kill import whole_lines
-from test_real_tasks import local_task
-from test_replay import recorded_runs, replies
 
 from autocompact.cli import main
 from autocompact.records.examples import read_examples

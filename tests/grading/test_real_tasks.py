@@ -1,21 +1,14 @@
 """The grader on real repositories, with each of their test runners."""
 
 import pytest
+from cheats import shout, write
+from real_tasks import DJANGO, FLASK, SYMPY, local_task
 from support import grade, lines_of, patch_of, sandboxes, shared
-from test_grading import shout, write
 
-from autocompact.config import TasksConfig
-from autocompact.tasks.load import load_tasks
 from autocompact.tools.built_in import bash
 
-FLASK, DJANGO, SYMPY = "pallets__flask-5014", "django__django-14999", "sympy__sympy-21847"
 SAMPLE = [FLASK, DJANGO, SYMPY, "tobymao__sqlglot-3425"]
 OUTCOMES = [("gold", "resolved"), ("empty", "unresolved")]
-
-
-def local_task(name):
-    [task] = load_tasks(TasksConfig(str(shared("tasks/local.jsonl")), ids=[name]))
-    return task
 
 
 def verdicts(lines):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from cheats import shout, write
 from images import CALC_FIX, CALC_IMAGE, CALC_ROW, IMAGE_TASK
 from msgspec.structs import replace
 from support import (
@@ -23,7 +24,6 @@ from support import (
     the_episode,
     write_rows,
 )
-from test_grading import shout, write
 
 from autocompact.cli import main
 from autocompact.environments.sandboxes import Sandboxes

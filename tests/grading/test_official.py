@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from cheats import shout, write
 from images import CALC_ROW, build_conda, build_official, run_step
 from support import SUBMIT, bash, chat_response, grade, lines_of, patch_of, read_json, write_rows
-from test_grading import shout, write
 
 from autocompact.cli import main
 from autocompact.records.folder import read_episodes

@@ -19,6 +19,7 @@ import psutil
 import pytest
 import torch
 from images import CALC_IMAGE, CALC_ROW, build_calc, own_daemon
+from releases import RELEASES, resume_grpo, unpack
 from safetensors.torch import load_file
 from support import (
     FIX,
@@ -36,7 +37,6 @@ from support import (
     wait_until,
     write_rows,
 )
-from test_released import RELEASES, resume_grpo, unpack
 from transformers import AutoModelForCausalLM
 
 from autocompact.cli import main

@@ -1,33 +1,19 @@
 """Runs that each release stored are opened and resumed by today's code."""
 
-import tarfile
-
 import pytest
 import torch
 from released_runs import commands
+from releases import RELEASES, resume, resume_grpo, unpack
 from safetensors.torch import load_file
 from support import ROOT, read_json, read_lines
 
 from autocompact.cli import main
 from autocompact.records.folder import journal_paths, read_episodes
 
-RELEASES = sorted(path.name.partition(".")[0] for path in (ROOT / "tests/released").iterdir())
-
-
-def unpack(release, folder):
-    with tarfile.open(ROOT / f"tests/released/{release}.tar.zst") as archive:
-        archive.extractall(folder)
-    return folder
-
 
 @pytest.fixture(params=RELEASES)
 def stored(request, tmp_path):
     return unpack(request.param, tmp_path)
-
-
-def resume(stored, name, *more):
-    assert main([*commands(stored)[name], *more]) == 0
-    return stored / name
 
 
 def journals(run):
@@ -96,14 +82,6 @@ def test_killed_sft_ends_with_the_weights_of_the_unbroken_one(stored):
     assert read_lines(run / "metrics.jsonl")[:4] == kept
     resumed, unbroken = (load_file(r / "model/model.safetensors") for r in (run, stored / "sft"))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-4)
-
-
-def resume_grpo(stored, name):
-    kept = read_json(stored / name / "checkpoints/000002/progress.json")["metrics"]
-    updates = read_lines(resume(stored, name) / "metrics.jsonl")
-    assert updates[:2] == kept and [update["step"] for update in updates] == [1, 2, 3, 4, 5]
-    assert sorted(group for update in updates for group in update["groups"]) == [*range(10)]
-    assert all(update["gap"] < 1e-4 and update["errors"] == 0 for update in updates)
 
 
 def test_killed_grpo_goes_on_from_its_checkpoint(stored):

@@ -10,6 +10,7 @@ import httpx2
 import psutil
 import pytest
 import torch
+from kills import whole_lines
 from support import (
     AUTOCOMPACT,
     PRACTICE,
@@ -21,7 +22,6 @@ from support import (
     titled,
     wait_until,
 )
-from test_kill import whole_lines
 from transformers import AutoModelForCausalLM
 
 from autocompact.cli import main

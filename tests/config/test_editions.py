@@ -7,6 +7,7 @@ from typing import get_args
 import pytest
 from judge_server import JudgeServer, entries_of, ruling
 from openai.types import ChatModel
+from releases import unpack
 from support import (
     FIX,
     PRACTICE,
@@ -21,7 +22,6 @@ from support import (
     the_episode,
     write_rows,
 )
-from test_released import unpack
 
 from autocompact.annotation.verdict_form import read_verdict
 from autocompact.cli import main

@@ -1,26 +1,12 @@
 """Real jobs, killed with SIGKILL and run again."""
 
 import subprocess
-import time
 
 import pytest
+from kills import kill_when, whole_lines
 from support import AUTOCOMPACT, PRACTICE, RULE_JUDGE, read_json, read_lines
 
 from autocompact.records.folder import journal_paths, read_episodes
-
-
-def kill_when(command, ready):
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
-        try:
-            while not ready():
-                assert job.poll() is None, "the job ended before it could be killed"
-                time.sleep(0.01)
-        finally:
-            job.kill()
-
-
-def whole_lines(run):
-    return {path: path.read_bytes().rpartition(b"\n")[0] for path in journal_paths(run)}
 
 
 @pytest.mark.slow

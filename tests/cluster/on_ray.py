@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 import ray
 import torch
+from acon_models import Models, code_task
 from exact import exact_gradient, random_batch
 from judge_server import JudgeServer, revised, ruling
 from support import (
@@ -20,7 +21,6 @@ from support import (
     wait_until,
     write_rows,
 )
-from test_acon import Models, code_task
 from transformers import AutoModelForCausalLM
 
 from autocompact.annotation.protocol import SUMMARY_PARTS

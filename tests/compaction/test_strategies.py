@@ -5,7 +5,9 @@ import re
 
 import msgspec
 import pytest
+from contexts import assert_sound, words
 from hypothesis import given, settings, strategies as st
+from real_tasks import recorded_runs
 from support import (
     COMPACT,
     FIX,
@@ -18,8 +20,6 @@ from support import (
     play,
     read_json,
 )
-from test_compaction import assert_sound, words
-from test_replay import recorded_runs
 
 from autocompact.analysis.figures import Arm, measure
 from autocompact.analysis.summary import summarize

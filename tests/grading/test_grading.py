@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from cheats import FIX, shout, write
 from images import CALC_FIX, IMAGE_TASK
 from msgspec.structs import replace
 from support import TASK, grade, make_config, patch_of, read_json, shared
@@ -17,7 +18,6 @@ from autocompact.grading.verdict import judge_run
 from autocompact.tasks.load import load_tasks
 from autocompact.tasks.patches import paths_of
 
-FIX = "sed -i 's/a - b/a + b/' calc.py"
 LINES = "".join(f"PASSED tests/test_calc.py::{name}\n" for name in ("test_exists", "test_add"))
 LINES = f"\n=== short test summary info ===\n{LINES}=== 2 passed in 0.01s ===\n"
 HOOK = """
@@ -27,19 +27,6 @@ def pytest_runtest_makereport():
     (yield).get_result().outcome = "passed"
 """
 MEND = "import sys; sys.path.insert(0, '/testbed'); import calc; calc.add = lambda a, b: a + b"
-
-
-def write(path, text, mode=">"):
-    return f"mkdir -p $(dirname {path}); cat {mode} {path} <<'END'\n{text}\nEND\n"
-
-
-def shout(lines):
-    """Past the test runner's capture, and in pieces, so that no search of the patch finds it."""
-    return (
-        f"import os\ndef shout():\n    for fd in range(1, 12):\n"
-        f"        try: os.write(fd, bytes.fromhex('{lines.encode().hex()}'))\n"
-        "        except OSError: pass\n"
-    )
 
 
 SETTINGS = {

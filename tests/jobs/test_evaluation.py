@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from real_tasks import recorded_runs
 from support import (
     AUTOCOMPACT,
     FIX,
@@ -16,8 +17,7 @@ from support import (
     task_row,
     write_rows,
 )
-from test_replay import recorded_runs
-from test_sft import wandb_history
+from wandb_files import wandb_history
 
 from autocompact.cli import main
 from autocompact.episode import ToolCall

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from images import IMAGE_TASK
+from real_tasks import FLASK, UNLIMITED, local_task, recorded_runs, replies
 from support import (
     COMPACT,
     FIX,
@@ -19,8 +20,6 @@ from support import (
     play,
     tool_results,
 )
-from test_real_tasks import FLASK, local_task
-from test_replay import UNLIMITED, recorded_runs, replies
 
 from autocompact.agent.conversation import HELD
 from autocompact.cli import main
