@@ -1,4 +1,7 @@
-"""Attention over a packed sequence, as a function of transformers' attention interface."""
+"""Attention over a packed sequence, registered with transformers' attention interface.
+
+A stretch is the run of tokens that one sample adds to the sequence (see `packing`).
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +13,17 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from autocompact.trainer.kernels import Kernel
 from autocompact.trainer.packing import Stretch
 
-# The output, its log-sum-exp, and what else each block's kernel returned.
+# The output, its log-sum-exp, and each block's other results, which the backward pass needs.
 type Result = tuple[torch.Tensor, torch.Tensor, list[Any]]
 
 
 @dataclass
 class Layout:
-    """One pass's stretches, and the outputs that it keeps so as not to compute them again."""
+    """Describes one pass's packed sequence, and keeps attention outputs to avoid recomputation."""
 
     stretches: Sequence[Stretch]
-    kernel: Kernel | None = None  # None: the one that torch picks.
-    room: float = 0  # Bytes left for kept outputs.
+    kernel: Kernel | None = None  # With None, torch picks the kernel.
+    room: float = 0  # The bytes that are left for kept outputs.
     kept: dict[object, Result | None] = field(default_factory=dict)
 
 
@@ -35,14 +38,17 @@ def attend(
     layout: Layout | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
-    """With no layout, each row is causal from its start."""
+    """Return the attention output, in which each token sees only its own sample's earlier tokens.
+
+    With no layout, this is ordinary causal attention.
+    """
     if extra := query.shape[-1] - value.shape[-1]:  # Latent attention has shorter values.
         padded = pad(value, (0, extra))
         return attend(module, query, key, padded, None, scaling, layout)[0][..., :-extra], None
     if layout is None:
         return _causal(query, key, value, scaling), None
     if layout.kernel is None:
-        return _row_by_row(query, key, value, scaling, layout.stretches), None
+        return _sample_by_sample(query, key, value, scaling, layout.stretches), None
     qkv = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (query, key, value))
     output: torch.Tensor = _InBlocks.apply(*qkv, scaling, layout, module)
     return output.transpose(1, 2), None
@@ -51,7 +57,7 @@ def attend(
 def _causal(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    if query.dtype == torch.float32:  # CUDA's one fused float32 kernel wants equal heads.
+    if query.dtype == torch.float32:  # CUDA's one fused float32 kernel needs equal head counts.
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     return scaled_dot_product_attention(
@@ -59,17 +65,17 @@ def _causal(
     ).transpose(1, 2)
 
 
-def _row_by_row(
+def _sample_by_sample(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     scale: float,
     stretches: Sequence[Stretch],
 ) -> torch.Tensor:
-    """The very call that transformers makes, on whole rows. It repeats a prefix's attention."""
+    """Attend over each whole sample as transformers does, which repeats the work on prefixes."""
     everywhere = torch.arange(query.shape[2], device=query.device)
-    rows = [torch.cat([each.prefix, everywhere[each.own]]) for each in stretches]
-    places, sizes = torch.cat(rows), [len(row) for row in rows]
+    samples = [torch.cat([each.prefix, everywhere[each.own]]) for each in stretches]
+    places, sizes = torch.cat(samples), [len(sample) for sample in samples]
     parts = (tensor.index_select(2, places).split(sizes, 2) for tensor in (query, key, value))
     outputs = [
         _causal(q, k, v, scale)[:, len(stretch.prefix) :]
@@ -79,7 +85,7 @@ def _row_by_row(
 
 
 class _InBlocks(torch.autograd.Function):
-    """Each stretch is two blocks: causal on itself, and unmasked on its prefix."""
+    """Computes a stretch's attention in two blocks: causal on itself, unmasked on its prefix."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
@@ -91,13 +97,13 @@ class _InBlocks(torch.autograd.Function):
             layout.kept[layer] = result if layout.room >= 0 else None
         ctx.save_for_backward(*qkv, output, lse)
         ctx.others = scale, layout, rests
-        return output.detach()  # The kept one must not hold on to the graph.
+        return output.detach()  # The kept output must not hold on to the graph.
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (*qkv, output, lse), (scale, layout, rests) = ctx.saved_tensors, ctx.others
         grad = grad.transpose(1, 2).contiguous().transpose(1, 2)
-        # A prefix's keys add up the gradients of many rows, so their sums are float32.
+        # A prefix's keys add up the gradients of many samples, so their sums are float32.
         queries = torch.empty_like(qkv[0])
         sums = [torch.zeros_like(tensor, dtype=lse.dtype) for tensor in qkv[1:]]
         blocks = _blocks(qkv, layout.stretches)
@@ -117,6 +123,7 @@ class _InBlocks(torch.autograd.Function):
 def _blocks(
     qkv: Sequence[torch.Tensor], stretches: Sequence[Stretch]
 ) -> Iterator[tuple[slice, torch.Tensor | None, list[torch.Tensor]]]:
+    """Yield each block's query places, its prefix (None if it is causal), and its tensors."""
     for stretch in stretches:
         own = [tensor[:, :, stretch.own] for tensor in qkv]
         yield stretch.own, None, own
@@ -126,6 +133,7 @@ def _blocks(
 
 
 def _merged(qkv: Sequence[torch.Tensor], scale: float, layout: Layout) -> Result:
+    """Attend over each block, and merge each stretch's two results by their log-sum-exp."""
     assert layout.kernel
     output, rests = torch.empty_like(qkv[0]), []
     lse = output.new_empty(output.shape[:3], dtype=torch.promote_types(output.dtype, torch.float32))

@@ -26,13 +26,17 @@ from autocompact.utils.results import CHECKSUMS, atomic_folder, damage_in, set_a
 
 log = logging.getLogger(__name__)
 
-_ABOUT_THE_RUN = ("manifest.json", "lineage.json")  # With these, a checkpoint can be moved alone.
+LENGTH = ".steps"  # This file in `model/` holds the planned length of the run that made it.
+# Each checkpoint gets a copy of these, so that it can be moved without its run.
+_ABOUT_THE_RUN = ("manifest.json", "lineage.json")
 _OWN_FILE = re.compile(
     rf"\w+\.\d+\.safetensors|(learner|progress|manifest|lineage)\.json|{CHECKSUMS}|\..*"
 )
 
 
 class Progress(msgspec.Struct):
+    """The training loop's state, which each checkpoint stores in `progress.json`."""
+
     format: int = FORMAT_VERSION
     metrics: list[Metrics] = []  # One for each update.
     schedule: Schedule = msgspec.field(default_factory=Schedule, name="ledger")
@@ -40,10 +44,13 @@ class Progress(msgspec.Struct):
 
     @property
     def step(self) -> int:
+        """The number of updates so far, which is also the version of the weights."""
         return len(self.metrics)
 
 
 class Checkpoints:
+    """Records each update's metrics, saves checkpoints when they are due, and prunes old ones."""
+
     def __init__(
         self,
         run: Path,
@@ -52,7 +59,7 @@ class Checkpoints:
         track: Callable[[Metrics], None] = lambda _: None,
         start: Path | None = None,
     ) -> None:
-        """`start` is the checkpoint to go on from."""
+        """Restore the learner and the progress from the checkpoint `start`, if there is one."""
         self._run, self._learner, self._config, self.track = run, learner, config, track
         self._lock = threading.RLock()  # A stop may come while a thread is saving.
         self.progress = read_progress(start) if start else Progress()
@@ -62,12 +69,13 @@ class Checkpoints:
         self._write_metrics()
 
     def record_start(self, metrics: Metrics) -> None:
+        """Record the held-out score before the first update, as step 0."""
         self.progress.start = {"step": 0, **metrics}
         append_line(self._run / "metrics.jsonl", self.progress.start)
         self.track(self.progress.start)
 
     def record(self, metrics: Metrics) -> None:
-        """Counts one update, and saves if that is due."""
+        """Record one update's metrics, and save a checkpoint if one is due."""
         with self._lock:
             self.progress.metrics.append({"step": self.progress.step + 1, **metrics})
             append_line(self._run / "metrics.jsonl", self.progress.metrics[-1])
@@ -82,6 +90,7 @@ class Checkpoints:
         self.track({"step": self.progress.step, **metrics})
 
     def save(self) -> None:
+        """Save the learner and the progress atomically, unless this step is already saved."""
         with self._lock:
             if self.progress.step == self._saved_step:
                 return
@@ -100,9 +109,11 @@ class Checkpoints:
         write_atomically(self._run / "metrics.jsonl", lines)
 
     def _prune(self) -> None:
+        """Delete old checkpoints. One that holds a user's files is set aside instead."""
         for folder in saved_checkpoints(self._run)[: -self._config.keep_checkpoints]:
             if all(_OWN_FILE.fullmatch(path.name) for path in folder.iterdir()):
-                folder.rename(folder.with_name(f".{folder.name}.pruned"))  # Half of one is none.
+                # Rename it first, so that a half-deleted folder is never taken for a checkpoint.
+                folder.rename(folder.with_name(f".{folder.name}.pruned"))
             else:
                 log.warning(
                     "%s has other files, so it is kept as %s", folder, set_aside(folder, "kept")
@@ -112,17 +123,18 @@ class Checkpoints:
 
 
 def read_progress(checkpoint: Path) -> Progress:
+    """Return the progress that a checkpoint stores."""
     progress = read_json(checkpoint / "progress.json", Progress)
     if progress.format != FORMAT_VERSION:
         raise UserError(f"{checkpoint} has a newer format: upgrade autocompact to read it")
     return progress
 
 
-LENGTH = ".steps"  # In `model/`: how long the run was that made it.
-
-
 def saved_checkpoints(run: Path) -> list[Path]:
-    """A copy under another name, such as `000010-best`, is the user's and is left alone."""
+    """Return the run's checkpoints, oldest first.
+
+    A copy under another name, such as `000010-best`, is the user's and is left out.
+    """
     return sorted(path for path in (run / "checkpoints").glob("*") if path.name.isdecimal())
 
 
@@ -132,7 +144,7 @@ def exported_steps(run: Path) -> int:
 
 
 def is_exported(run: Path, length: object) -> bool:
-    """Return whether the run has a sound model of that length."""
+    """Return whether the run has an undamaged model that was trained to that length."""
     if _length(run) != str(length):
         return False
     for folder in filter(Path.exists, (run / "model", run / "adapter")):
@@ -143,7 +155,10 @@ def is_exported(run: Path, length: object) -> bool:
 
 
 def sound_checkpoint(run: Path) -> Path | None:
-    """Return the newest checkpoint that is not damaged, or None if the run has to begin."""
+    """Return the newest undamaged checkpoint, or None if the run starts from the beginning.
+
+    Newer checkpoints that are damaged are set aside.
+    """
     damaged: dict[Path, str] = {}
     for folder in reversed(saved_checkpoints(run)):
         missing = None if (folder / "progress.json").exists() else "progress.json"
@@ -169,7 +184,7 @@ def sound_checkpoint(run: Path) -> Path | None:
 
 
 def _keep_metrics(run: Path, step: int) -> None:
-    """Going back behind a finished model would cut its last updates from the metrics."""
+    """Set the metrics aside if resuming from `step` would cut off a finished model's updates."""
     if exported_steps(run) > step and len(whole_lines(run / "metrics.jsonl")) > step:
         set_aside(run / "metrics.jsonl", f"step-{exported_steps(run)}")
 

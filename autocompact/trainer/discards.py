@@ -1,4 +1,4 @@
-"""Episodes that GRPO does not train on. A bias against long ones would show here."""
+"""The log of episodes that GRPO does not train on, in which a bias against long ones would show."""
 
 import re
 from collections.abc import Collection
@@ -18,21 +18,24 @@ from autocompact.utils.files import append_line, drop_cut_line
 
 
 class Discards:
+    """Writes `discards.jsonl`, and counts the discarded episodes for a step's metrics."""
+
     def __init__(self, run: Path) -> None:
         self._run, self._path = run, run / "discards.jsonl"
         self.count = 0
         drop_cut_line(self._path)
 
     def log(self, episode: Episode, reason: str, step: int) -> None:
+        """Record that an episode is not trained on, with the reason and the episode's length."""
         self.count += 1
         line = {"format": FORMAT_VERSION, "episode": episode.start.id, "reason": reason}
         line |= {"step": step, "steps": episode.steps, "tokens": episode.output_tokens}
         append_line(self._path, line | {"compactions": len(episode.compactions)})
 
     def set_aside_lost_work(self, step: int, first_new: int, pending: Collection[int]) -> None:
-        """Move away the episodes of weights that a kill lost, so that they are sampled again.
+        """Move away the episodes whose weights were lost in a kill, so that they are sampled again.
 
-        The run goes on from `step`. Groups below `first_new` that are not pending were trained.
+        The run resumes from `step`. Groups below `first_new` that are not pending are done with.
         """
         for path in journal_paths(self._run):
             arm = path.parent.name

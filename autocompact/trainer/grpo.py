@@ -1,4 +1,18 @@
-"""The asynchronous GRPO loop: admit groups, take finished ones, update, publish the weights."""
+"""The asynchronous GRPO loop, which samples groups of episodes while the learner trains.
+
+A group is `grpo.group_size` rollouts of one task. A version of the weights is the number of updates
+that they have had. One step goes like this:
+
+1. `_next_batch` starts the groups that `rl/schedule.py` admits, and waits for a batch of them.
+2. `_run_group` gives each rollout to the runtime, whose `rollout/runner.py` runs and grades it.
+3. `_batch` turns grades into rewards and advantages (`rl/rewards.py`), and episodes into samples
+   (`rl/samples.py`).
+4. `_update` has the learner take one optimizer step (`trainer/learner.py`).
+5. `_step` publishes the new weights to the sampler, and records the metrics.
+
+The gap is the mean absolute difference between the sampler's and the learner's log-probabilities,
+on tokens that the current weights sampled. It shows whether the two compute the same model.
+"""
 
 import asyncio
 import logging
@@ -72,6 +86,10 @@ class Grpo:
         self._is_ahead = False  # The learner has had an update that is not recorded.
 
     async def train(self) -> None:
+        """Take steps until the planned length or `grpo.max_tokens`, and save a last checkpoint.
+
+        A run that is stopped also saves its last recorded step, if the learner is still at it.
+        """
         progress = self._progress
         first_new = self._schedule.next_group
         self._admit()
@@ -81,7 +99,8 @@ class Grpo:
             if self._held_out and progress.step == 0:
                 self._checkpoints.record_start(await self._evaluate(0))
             elif self._is_due(progress.metrics) and "eval_solved" not in progress.metrics[-1]:
-                self._checkpoints.amend(await self._evaluate(progress.step))  # A stop cut it short.
+                # A stop interrupted the last step's evaluation, so run it again.
+                self._checkpoints.amend(await self._evaluate(progress.step))
             with tqdm(desc="grpo", total=self._steps, initial=progress.step, unit="step") as bar:
                 while progress.step < self._steps and not self._is_spent(progress.metrics):
                     began = time.monotonic()
@@ -107,16 +126,21 @@ class Grpo:
             )
 
     def _is_spent(self, metrics: Sequence[Metrics]) -> bool:
+        """Return whether these updates have used up `grpo.max_tokens`."""
         most = self._settings.max_tokens
         return bool(most and sum(step["tokens"] for step in metrics) >= most)
 
     def _admit(self) -> None:
+        """Admit as many new groups as the staleness bound and the remaining steps allow."""
         batches = min(self._settings.max_staleness + 1, self._steps - self._progress.step)
         total = total_groups(self._settings, len(self._tasks))
         self._schedule.admit(self._progress.step, batches * self._settings.batch_size, total)
 
     async def _next_batch(self) -> list[int] | None:
-        """None if the tasks have run out."""
+        """Wait until a batch of groups has finished, and return their numbers.
+
+        Return None if the tasks have run out.
+        """
         size, staleness = self._settings.batch_size, self._settings.max_staleness
         while True:
             for number in [number for number, task in self._running.items() if task.done()]:
@@ -138,6 +162,7 @@ class Grpo:
                 raise Interrupted(f"no group ended in grpo.stall_seconds={seconds:g}; {waiting}")
 
     async def _run_group(self, number: int) -> Group:
+        """Run one group's rollouts at once. The group's number decides its task and its seeds."""
         epoch, place = divmod(number, len(self._tasks))
         task = self._tasks[_shuffled(self._config.seed, epoch, len(self._tasks))[place]]
         group: dict[int, Episode] = {}
@@ -152,7 +177,10 @@ class Grpo:
         return [group[member] for member in sorted(group)]
 
     def _receive(self, number: int, group: Group) -> None:
-        """A group with nothing to compare is dropped, and another takes its place."""
+        """Queue a finished group for training, and stop the run if too many episodes fail.
+
+        A group with fewer than two grades has no baseline, so another takes its place.
+        """
         failed = [episode for episode in group if episode.reward is None]
         for episode in group:
             self._errors.add(episode.reward is None)
@@ -172,7 +200,10 @@ class Grpo:
             self._schedule.dropped += 1
 
     async def _step(self, numbers: list[int], began: float) -> Metrics:
-        """Update, publish and record. A stop waits for the update, and records it too."""
+        """Update the weights, publish them, evaluate them if that is due, and record the step.
+
+        A stop waits for the update, and records it too.
+        """
         step, waited = self._progress.step + 1, time.monotonic() - began
         update = asyncio.create_task(self._update(numbers))
 
@@ -197,6 +228,7 @@ class Grpo:
         return metrics
 
     def _record(self, metrics: Metrics) -> None:
+        """Warn of any alarm in the step's metrics, and record them."""
         if alarm := "; ".join(alarms([*self._progress.metrics, metrics], self._offers_compact)):
             log.warning("\n%s\nStep %d: %s\n%s", _BAR, self._progress.step + 1, alarm, _BAR)
             metrics["alarm"] = alarm
@@ -236,21 +268,27 @@ class Grpo:
         return rewards, make_batch(scored, version, self._settings, self._loss, temperature)
 
     async def _probe(self, group: Group, version: int) -> list[Sample]:
-        """A row with no weight, to measure the gap where a whole batch is of older weights."""
+        """Sample a short reply from the current weights, and return it with an empty loss mask.
+
+        It lets the learner measure the gap when older weights sampled the whole batch.
+        """
         prompts = (e.call.prompt_ids for episode in group for e in episode.exchanges[:1])
         if prompt := next(filter(None, prompts), None):
             policy = self._config.policy
             size = min(_PROBE_TOKENS, self._config.context.window - len(prompt))
             request = Request("probe", prompt, size, version, [], policy.sampling_temperature, 1.0)
             with suppress(InfrastructureError, TimeoutError):
-                piece = await asyncio.wait_for(self._runtime.sample(request), policy.timeout)
-                ids, logprobs = prompt + piece.ids, [0.0] * len(prompt) + piece.logprobs
-                current = [False] * len(prompt) + [piece.version == version] * len(piece.ids)
+                reply = await asyncio.wait_for(self._runtime.sample(request), policy.timeout)
+                ids, logprobs = prompt + reply.ids, [0.0] * len(prompt) + reply.logprobs
+                current = [False] * len(prompt) + [reply.version == version] * len(reply.ids)
                 return [Sample(ids, [0] * len(ids), logprobs, on_policy=current)]
         return []
 
     async def _evaluate(self, step: int) -> Metrics:
-        """Run the held-out tasks once each. The learner waits, so all tokens are of its weights."""
+        """Run each held-out task once, and return the metrics.
+
+        The learner waits meanwhile, so that one version of the weights samples every token.
+        """
         episodes: list[Episode] = []
 
         async def run(task: Task) -> None:
@@ -268,4 +306,5 @@ class Grpo:
 
 @lru_cache(maxsize=2)
 def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
+    """Return the order of the tasks in one epoch."""
     return random.Random(f"{seed}:{epoch}").sample(range(count), count)

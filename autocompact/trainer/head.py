@@ -9,12 +9,16 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 _CHUNK_LOGITS = 1 << 28
-# While it holds the ids to score and a temperature, a prepared head gives log-probabilities.
+# While this holds the ids to score and a temperature, a prepared head returns their
+# log-probabilities in place of logits.
 SCORING: ContextVar[tuple[torch.Tensor, float]] = ContextVar("scoring")
 
 
 def prepare_head(head: torch.nn.Linear) -> None:
-    """The chunks stay within one call of the module, as ZeRO-3 needs equal calls on all ranks."""
+    """Make the output layer return log-probabilities while `SCORING` is set.
+
+    All chunks run in one call of the module, as ZeRO-3 needs the same calls on every rank.
+    """
     head.forward = partial(_forward, head)  # type: ignore[method-assign]
 
 
@@ -32,6 +36,11 @@ def logprobs(
     vocabulary: int,
     project: Callable[[torch.Tensor], torch.Tensor] = lambda logits: logits,
 ) -> torch.Tensor:
+    """Return the log-probability of each id, without holding all of the logits at once.
+
+    `project` turns a chunk of `inputs` into logits. By default the inputs are logits already.
+    """
+
     def losses(inputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         logits = project(inputs).float()
         scaled = logits if temperature == 1 else logits / temperature

@@ -1,4 +1,8 @@
-"""The learner's interface, and the learner that runs in this process."""
+"""The learner, which holds the trained weights and takes one optimizer step on each batch.
+
+`LocalLearner` runs in this process, and `cluster/learner.py` runs on Ray. Both compute the gradient
+with `trainer/update.py`, and each can read the other's checkpoints.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -34,22 +38,26 @@ class LearnerSetup:
 
 
 class Learner(Protocol):
+    """Holds the weights and the optimizer, for SFT and GRPO alike."""
+
     def update(self, batch: Batch) -> dict[str, float | None]:
-        """Take exactly one optimizer step."""
+        """Take exactly one optimizer step on the batch, and return its metrics."""
 
     def loss(self, batch: Batch) -> float:
-        """The loss alone. Nothing changes."""
+        """Return the batch's loss, without changing the weights."""
 
     def save(self, folder: Path) -> None:
         """Write the weights and the optimizer's state."""
 
-    def restore(self, folder: Path) -> None: ...
+    def restore(self, folder: Path) -> None:
+        """Load the weights and the optimizer's state that `save` wrote."""
 
     def export(self, folder: Path) -> None:
         """Write the weights as transformers loads them."""
 
 
 def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.optim.Optimizer:
+    """Add any LoRA adapters, turn dropout off, set checkpointing, and return the optimizer."""
     add_adapters(model, config, seed)
     model.train()
     # The sampler has no dropout, and both must see one distribution.
@@ -64,6 +72,7 @@ def prepare_for_training(model: Any, config: LearnerConfig, seed: int) -> torch.
 
 
 def choose_route(model: Any, reference: Any, config: LearnerConfig, device: torch.device) -> Route:
+    """Switch on the fast paths for the model and its reference, and return the model's route."""
     switches = config.packing, config.gpu_kernels, config.compile, config.kept_gb
     if reference:
         speed_up(reference, device, *switches)
@@ -71,20 +80,25 @@ def choose_route(model: Any, reference: Any, config: LearnerConfig, device: torc
 
 
 def trainable(model: Any) -> dict[str, torch.Tensor]:
+    """Return the weights that have a gradient, by name."""
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def set_learning_rate(optimizer: Any, rate: float) -> None:
+    """Set the learning rate of every parameter group."""
     for group in optimizer.param_groups:
         group["lr"] = rate
 
 
 def set_step(optimizer: torch.optim.Optimizer, step: int) -> None:
+    """Set Adam's step count, on which its bias correction depends."""
     for state in optimizer.state.values():
         state["step"] = torch.tensor(float(step))
 
 
 class LocalLearner:
+    """A learner that runs in this process, on one device."""
+
     def __init__(
         self, model: Any, config: LearnerConfig, seed: int = 0, reference: Any = None
     ) -> None:
@@ -102,6 +116,7 @@ class LocalLearner:
         return cls(load(), setup.config, setup.seed, reference)
 
     def update(self, batch: Batch) -> dict[str, float | None]:
+        """Accumulate the gradient over the micro-batches, clip it, and take one AdamW step."""
         self._optimizer.zero_grad()
         sums = self._step.accumulate(self._passes(batch), batch)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm)
@@ -112,12 +127,16 @@ class LocalLearner:
         return metrics(sums, float(norm), batch)
 
     def loss(self, batch: Batch) -> float:
+        """Return the sum of the micro-batches' losses, with no backward pass."""
         return self._step.loss(self._passes(batch), batch)
 
     def _passes(self, batch: Batch) -> Passes:
+        """Split the batch into micro-batches, one for each forward pass."""
         return self._step.route.share_out(batch, self._config.micro_batch_tokens)[0]
 
     def save(self, folder: Path) -> None:
+        """Write the trained weights and Adam's moments as a single shard."""
+
         def stored(weight: torch.Tensor, kind: str) -> Any:
             state = {"weights": weight, **self._optimizer.state[weight]}
             return state.get(kind, torch.zeros_like(weight))  # A weight may never have been used.
@@ -125,6 +144,8 @@ class LocalLearner:
         save_state(folder, trainable(self.model), self._optimizer, stored)
 
     def restore(self, folder: Path) -> None:
+        """Load the trained weights and Adam's moments, however many ranks wrote them."""
+
         def put(weight: torch.Tensor, kind: str, values: torch.Tensor) -> None:
             if kind == "weights":
                 weight.data.copy_(values.view_as(weight))
@@ -134,4 +155,5 @@ class LocalLearner:
         set_step(self._optimizer, load_state(folder, trainable(self.model), put))
 
     def export(self, folder: Path) -> None:
+        """Save the model for transformers, with any adapters merged in."""
         self.model.save_pretrained(folder, state_dict=dict(merged_weights(self.model)))

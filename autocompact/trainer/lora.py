@@ -14,7 +14,10 @@ from autocompact.utils.results import atomic_folder
 
 
 def add_adapters(model: Any, config: LearnerConfig, seed: int) -> None:
-    """On every linear layer but the head. Fused experts and their router stay as they are."""
+    """Add LoRA adapters to every linear layer but the head, if `learner.lora_rank` is set.
+
+    Fused experts and their router stay as they are.
+    """
     if not config.lora_rank:
         return
     from peft import inject_adapter_in_model
@@ -40,7 +43,10 @@ def _settings(config: LearnerConfig, targets: list[str], base: str | None = None
 def export_adapter(
     checkpoint: Path, config: LearnerConfig, model: str, folder: Path, label: str
 ) -> None:
-    """As PEFT and vLLM load it. It is read from a checkpoint, which either runtime writes."""
+    """Write a checkpoint's adapter in the form that PEFT and vLLM load.
+
+    Reading it from a checkpoint makes this work for either runtime.
+    """
     rank, adapter = config.lora_rank, {}
     sizes = read_layout(checkpoint).sizes
     weights = {name: torch.empty(size) for name, size in sizes.items()}
@@ -57,7 +63,10 @@ def export_adapter(
 def merged_weights(
     model: Any, whole: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """One at a time, under the base model's names. `whole` gathers a sharded weight."""
+    """Yield each weight with its adapter merged in, under the base model's name for it.
+
+    `whole` gathers a sharded weight.
+    """
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
             continue

@@ -1,4 +1,4 @@
-"""Samples into micro-batches, and a micro-batch into one sequence that holds each prefix once."""
+"""Splits samples into micro-batches, and packs each into a sequence that holds a prefix once."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -12,15 +12,17 @@ from autocompact.rl.batch import PADDING, Sample
 
 # At about this position, a token's attention costs as much as the rest of its layer.
 _EVEN_POSITION = 6000
-# Sharing saves no memory where keys are gathered, so samples at their full length have a limit too.
+# Sharing saves no memory where a prefix's keys are gathered, so the unpacked length of a
+# micro-batch is limited too, to this multiple of the packed limit.
 _MOST_SHARING = 8
-type Shares = list[list[list[Sample]]]
+type Shares = list[list[list[Sample]]]  # For each rank, the samples of each of its micro-batches.
 
 
 def plan(samples: Sequence[Sample], max_tokens: int, ranks: int = 1) -> Shares:
-    """Each rank's micro-batches, of at most `max_tokens` once packed. A longer sample goes alone.
+    """Return each rank's micro-batches, of at most `max_tokens` once packed.
 
-    ZeRO-3 keeps the ranks in step, so each gets as many, and those of one pass cost alike.
+    A longer sample goes alone. ZeRO-3 keeps the ranks in step, so each rank gets the same number of
+    micro-batches, and those that run at the same time have similar costs.
     """
     ordered = sorted(
         (sample for sample in samples if sample.input_length),
@@ -29,6 +31,7 @@ def plan(samples: Sequence[Sample], max_tokens: int, ranks: int = 1) -> Shares:
     shared = _shared(ordered)
 
     def cut(max_cost: int) -> list[tuple[int, list[Sample]]]:
+        """Return micro-batches and their costs, starting a new one at either limit."""
         parts: list[tuple[int, list[Sample]]] = []
         tokens = unpacked = 0
         for sample, known in zip(ordered, shared, strict=True):
@@ -54,11 +57,12 @@ def plan(samples: Sequence[Sample], max_tokens: int, ranks: int = 1) -> Shares:
 
 
 def _cost(tokens: int) -> int:
+    """Estimate the work for a sequence: a linear part, and attention's quadratic part."""
     return tokens + tokens * tokens // (2 * _EVEN_POSITION)
 
 
 def _shared(samples: Sequence[Sample]) -> list[int]:
-    """How many of its first tokens each sample has in common with the one before it."""
+    """Return the length of the prefix that each sample shares with the one before it."""
     found = [0] if samples else []
     for first, second in pairwise(samples):
         most = min(first.input_length, second.input_length)
@@ -71,27 +75,30 @@ class Stretch:
     """The tokens that a sample adds to the sequence. They attend to `prefix` and to each other."""
 
     own: slice
-    prefix: torch.Tensor  # Places in the sequence.
+    prefix: torch.Tensor  # The places in the sequence of the sample's shared prefix.
 
 
 @dataclass(frozen=True)
 class Packed:
+    """A micro-batch as one sequence, in which the samples share their common prefixes."""
+
     ids: torch.Tensor
     positions: torch.Tensor
     stretches: list[Stretch]
-    places: list[torch.Tensor]  # For each sample, where each token that it reads lies.
+    places: list[torch.Tensor]  # For each sample, the place in the sequence of each input token.
 
 
 def pack(samples: Sequence[Sample], device: torch.device) -> Packed:
-    """Exact for samples in any order, and shortest for the order that `plan` gives."""
+    """Pack the samples into one sequence.
+
+    The result is exact for any order of samples, and shortest for the order that `plan` gives.
+    """
     ids: list[int] = []
     positions, stretches, places = [], [], []
     path = torch.arange(0)
     for sample, known in zip(samples, _shared(samples), strict=True):
-        own, length = (
-            len(ids),
-            sample.input_length if ids else max(1, sample.input_length),
-        )  # Padding needs a token.
+        own = len(ids)
+        length = sample.input_length if ids else max(1, sample.input_length)  # 1 for PADDING.
         ids += sample.ids[known:length]
         positions.append(torch.arange(known, length))
         if length > known:

@@ -1,4 +1,4 @@
-"""Which of the update's fast paths a model and its device can take, and switching them on."""
+"""Finds which of the update's fast paths a model and its device can take, and switches them on."""
 
 import os
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from autocompact.trainer.head import prepare_head
 from autocompact.trainer.kernels import KERNELS, Kernel
 from autocompact.trainer.packing import Shares, pack, plan
 
-# In these, tokens meet only in plain causal attention, and the output layer comes last.
+# These can be packed: their tokens interact only in causal attention, and the output layer is last.
 PACKED_MODELS = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
     *("glm4", "glm4_moe", "glm4_moe_lite", "deepseek_v3"),  # Kimi K2 is a deepseek_v3.
@@ -28,14 +28,16 @@ AttentionInterface.register(_ATTENTION, attend)
 
 @dataclass(frozen=True)
 class Route:
+    """The fast paths that an update takes. The default is the plain path, which takes none."""
+
     description: str = "plain"  # For the log.
     packs: bool = False
     kernel: Kernel | None = None
-    kept_bytes: float = 0  # For attention outputs that recomputation would make again.
+    kept_bytes: float = 0  # The memory for attention outputs that are kept, not recomputed.
     on_cpu: bool = False
 
     def share_out(self, batch: Batch, max_tokens: int, ranks: int = 1) -> Shares:
-        """The plain path takes one sample at a time."""
+        """Return each rank's micro-batches. On the plain path, each holds one sample."""
         if self.on_cpu:  # There a large tensor gets fresh pages each time, which is slow.
             longest = max((sample.input_length for sample in batch.samples), default=0)
             max_tokens = min(max_tokens, max(_CPU_TOKENS, 4 * longest))
@@ -50,7 +52,10 @@ def speed_up(
     compiled: bool = False,
     kept_gb: float | None = None,
 ) -> Route:
-    """Call it once the model's checkpointing is set. The arguments are the `learner` keys."""
+    """Switch on the fast paths that suit the model and the device, and return the route.
+
+    Call it after activation checkpointing is set. The options are the `learner` keys.
+    """
     if cause := _obstacle(model.config) if packing else "learner.packing is off":
         return Route(f"plain path, one sample at a time, as {cause}")
     model.set_attn_implementation(_ATTENTION)
@@ -81,12 +86,14 @@ def speed_up(
 
 
 def compile_layers(model: Any) -> None:
+    """Compile each of the model's transformer layers."""
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.compile(dynamic=True)
 
 
 def _obstacle(config: Any) -> str | None:
+    """Return why this model's samples cannot be packed, or None if they can."""
     if getattr(config, "sliding_window", None):
         return "the model has a sliding window"
     if getattr(config, "index_topk", None):
@@ -107,7 +114,7 @@ def _memory(device: torch.device) -> int:
 
 
 def _fault(kernel: Kernel, model: Any, device: torch.device) -> str | None:
-    """Holds a kernel to torch's own attention, in this model's shape, before it is trusted."""
+    """Test a kernel against torch's attention in this model's shape, and return any fault."""
     config, tails = model.config, ([1] * 99, [2] * 70, [3] * 2)
     packed = pack([Sample([0] * 80 + tail, [1] * (80 + len(tail))) for tail in tails], device)
     depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -15,12 +15,17 @@ from autocompact.utils.stopping import putting_off_stops
 
 
 def planned_steps(config: SftConfig, data: SftData) -> int:
+    """Return the number of updates in all epochs."""
     return config.epochs * math.ceil(len(data.training) / config.batch_size)
 
 
 def train_sft(
     settings: SftConfig, seed: int, data: SftData, learner: Learner, checkpoints: Checkpoints
 ) -> None:
+    """Train on shuffled batches from the checkpoint's step onwards, and save a last checkpoint.
+
+    A stop takes effect between two updates.
+    """
     batches = []
     for epoch in range(settings.epochs):
         order = random.Random(f"{seed}:{epoch}").sample(data.training, len(data.training))
@@ -46,6 +51,7 @@ def _update(
     step: int,
     steps: int,
 ) -> dict[str, float | None]:
+    """Take one optimizer step, measure the validation loss if it is due, and return the metrics."""
     batch = as_batch(examples, settings.learning_rate)
     metrics: dict[str, float | None] = {}
     if data.validation and step == 1:
@@ -59,5 +65,6 @@ def _update(
 
 
 def as_batch(examples: Sequence[Encoded], learning_rate: float = 0.0) -> Batch:
+    """Return the examples as a batch whose loss is the mean cross-entropy of the trained tokens."""
     samples = [Sample(list(example.ids), list(example.mask)) for example in examples]
     return Batch(samples, sum(sum(example.mask) for example in examples), learning_rate)

@@ -1,4 +1,4 @@
-"""The examples of an SFT job: read, measured, and split into training and validation."""
+"""Reads an SFT job's examples, encodes them, and splits them into training and validation."""
 
 import logging
 import math
@@ -26,16 +26,20 @@ _NAMES_SHOWN = 5
 
 @dataclass(frozen=True)
 class SftData:
+    """The encoded examples of an SFT job, and an account of those that were left out."""
+
     training: list[Encoded]
     validation: list[Encoded]
-    too_long: dict[str, int]  # The tokens of each example that was left out.
-    without_loss: int
+    too_long: dict[str, int]  # The length of each example that was left out as too long.
+    without_loss: int  # The number of examples that have no token to train on.
 
     @property
     def hash(self) -> str:
+        """A digest of every example's ids and loss mask."""
         return digest([_content(example) for example in (*self.training, *self.validation)])
 
     def describe(self) -> dict[str, Any]:
+        """Return the counts that `summary.json` gives for the data."""
         used = [*self.training, *self.validation]
         return {
             "training": len(self.training),
@@ -49,6 +53,7 @@ class SftData:
 
 
 def load_sft_data(settings: SftConfig, model: str, chat: ChatFormat) -> SftData:
+    """Read and encode `sft.data`, check that it fits the model, and hold out validation tasks."""
     positions, vocabulary = read_limits(model)
     path, corrections_only = find_examples(settings.data), settings.loss == "corrections"
     every = [encode(example, chat, corrections_only) for example in read_examples(path)]
@@ -73,6 +78,7 @@ def load_sft_data(settings: SftConfig, model: str, chat: ChatFormat) -> SftData:
 
 
 def _report(too_long: dict[str, int], most: float, total: int, skip: bool) -> None:
+    """Warn of the examples that are too long, or raise UserError if they cannot be skipped."""
     longest = sorted(too_long, key=lambda name: -too_long[name])[:_NAMES_SHOWN]
     text = f"{len(too_long)} of {total} examples are longer than {most} tokens, the longest being "
     text += ", ".join(f"{name} ({too_long[name]})" for name in longest)
@@ -83,7 +89,7 @@ def _report(too_long: dict[str, int], most: float, total: int, skip: bool) -> No
 
 
 def _validation_tasks(examples: list[Encoded], share: float) -> set[str]:
-    """Whole tasks, since the examples of one task share text."""
+    """Choose the tasks to hold out. Whole tasks are held out, as a task's examples share text."""
     tasks = sorted(set(map(_task, examples)), key=digest)
     return set(tasks[: min(math.ceil(share * len(tasks)), len(tasks) - 1)])
 
@@ -98,15 +104,20 @@ def _content(example: Encoded) -> str:
 
 @dataclass(frozen=True)
 class Encoded:
+    """One SFT example as token ids and a loss mask."""
+
     id: str
     task: str
     ids: array[int]  # A list would take nine times the memory.
     mask: bytes
-    recorded: bool  # These are the ids of the rollout, and were not tokenized here.
+    recorded: bool  # True if the ids are the rollout's own, and were not tokenized here.
 
 
 def encode(example: Example, chat: ChatFormat, corrections_only: bool = False) -> Encoded:
-    """It ends with its last trained token, so it is empty if it has none."""
+    """Return an example's ids and loss mask, using the recorded ids if they suit this tokenizer.
+
+    The result ends with its last trained token, so it is empty if there is none.
+    """
     ids = example.input_ids
     mask = example.correction_mask if corrections_only else example.loss_mask
     recorded = bool(ids) and example.ids_for == example.fingerprint(chat.vocabulary)
@@ -122,7 +133,7 @@ def encode(example: Example, chat: ChatFormat, corrections_only: bool = False) -
 def _tokenized(
     example: Example, chat: ChatFormat, corrections_only: bool
 ) -> tuple[list[int], list[int]]:
-    """By the rollout loop's own encoder, so each reply has the context of its inference."""
+    """Tokenize with the rollouts' encoder, so that each reply has its context at inference."""
     encoder, context, mask = ContextEncoder(chat, example.tools), list[Message](), list[int]()
     for turn in example.messages:
         message = turn.as_message()

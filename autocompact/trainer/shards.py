@@ -1,4 +1,7 @@
-"""A learner's state on disk. Each rank writes its slice of every weight, and any number read it."""
+"""A learner's state on disk, as one slice of every weight for each rank.
+
+Any number of ranks can read the state, however many wrote it.
+"""
 
 import math
 import os
@@ -23,9 +26,11 @@ type Weights = Mapping[str, torch.Tensor]
 
 
 class Layout(msgspec.Struct):
+    """Describes how a checkpoint is sharded. It is stored as `learner.json`."""
+
     ranks: int
-    step: int  # Adam's.
-    dtype: str  # Of the model. What is stored is float32.
+    step: int  # Adam's step count.
+    dtype: str  # The model's dtype. The shards themselves are float32.
     sizes: dict[str, int]
     format: int = FORMAT_VERSION
 
@@ -38,6 +43,10 @@ def save_state(
     rank: int = 0,
     ranks: int = 1,
 ) -> None:
+    """Write this rank's slice of the weights and of Adam's moments, and its random state.
+
+    `own_slice` is given a weight and one of `KINDS`, and returns that slice.
+    """
     for kind in KINDS:
         slices = ((name, own_slice(w, kind).detach().flatten()) for name, w in weights.items())
         _write(folder, kind, rank, {name: part.to("cpu", copy=True) for name, part in slices})
@@ -57,7 +66,10 @@ def load_state(
     rank: int = 0,
     ranks: int = 1,
 ) -> int:
-    """Gives `put` this rank's flat slice of each weight and kind. Returns Adam's step."""
+    """Give `put` this rank's flat slice of each weight and kind, and return Adam's step count.
+
+    The random state is restored too.
+    """
     layout = read_layout(folder)
     if layout.sizes != _sizes(weights):
         raise UserError(f"{folder} holds the weights of another model")
@@ -89,6 +101,7 @@ def load_state(
 
 
 def read_layout(folder: Path) -> Layout:
+    """Return the layout of a checkpoint's shards."""
     layout = read_json(folder / "learner.json", Layout)
     if layout.format != FORMAT_VERSION:
         raise UserError(f"{folder} has a newer format: upgrade autocompact to read it")
@@ -114,6 +127,6 @@ def _write(folder: Path, kind: str, rank: int, tensors: dict[str, torch.Tensor])
     try:
         save_file(tensors, path)
         with path.open("rb") as file:
-            os.fsync(file.fileno())  # Before the folder is renamed, from another node.
+            os.fsync(file.fileno())  # Another node may rename the folder next.
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} cannot be written: {error}") from None

@@ -1,4 +1,9 @@
-"""The forward and backward passes of one update, for SFT and GRPO on both runtimes."""
+"""The forward and backward passes of one update, for SFT and GRPO on both runtimes.
+
+For each micro-batch, `UpdateStep._loss` packs the samples and computes the log-probability of each
+token in the loss mask. It gives these to the loss in `rl/loss.py`, with the sampler's
+log-probabilities and the advantages. The learner then clips the gradient and takes the step.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +20,17 @@ from autocompact.trainer.route import Route
 
 _SUMS = 4  # The length of `_loss`'s second result.
 type Model = Callable[..., Any]
-type Passes = Sequence[Sequence[Sample]]
+type Passes = Sequence[Sequence[Sample]]  # The micro-batches, one for each forward pass.
 
 
 @dataclass(frozen=True)
 class UpdateStep:
+    """Computes a batch's loss and gradient on one rank, a micro-batch at a time."""
+
     model: Model
     route: Route
     device: torch.device
-    reference: Model | None = None  # It takes the same route.
+    reference: Model | None = None  # The KL penalty's model. It takes the same route.
 
     def accumulate(
         self,
@@ -31,7 +38,7 @@ class UpdateStep:
         batch: Batch,
         backward: Callable[[torch.Tensor], object] = torch.autograd.backward,
     ) -> torch.Tensor:
-        """Adds these micro-batches' gradients, and gives sums for `metrics`."""
+        """Add these micro-batches' gradients to the model's, and return the sums for `metrics`."""
         sums = torch.zeros(_SUMS, device=self.device)
         for samples in passes:
             loss, part = self._loss(samples, batch)
@@ -41,6 +48,7 @@ class UpdateStep:
 
     @torch.no_grad()
     def loss(self, passes: Passes, batch: Batch) -> float:
+        """Return these micro-batches' part of the batch's loss, with no gradient."""
         return sum(self._loss(samples, batch)[0].item() for samples in passes)
 
     def _loss(self, samples: Sequence[Sample], batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -64,6 +72,7 @@ class UpdateStep:
         weights = per_token([s.loss_mask for s in samples]) * per_sample(
             [s.weight for s in samples]
         )
+        # On-policy tokens are scored even if they are not trained, to measure the gap.
         on_policy = per_token([s.on_policy for s in samples], torch.bool)
         needed = (weights != 0) | on_policy
         needed[-1] = True  # Padding needs one token, for its backward pass.
@@ -95,6 +104,7 @@ class UpdateStep:
     def _logprobs(
         self, model: Model, packed: Packed, at: torch.Tensor, ids: torch.Tensor, temperature: float
     ) -> torch.Tensor:
+        """Return the log-probability that each id follows its place (`at`) in the sequence."""
         inputs = {"input_ids": packed.ids, "logits_to_keep": at, "use_cache": False}
         if not self.route.packs:
             logits = model(**inputs).logits[0]
@@ -112,6 +122,10 @@ class UpdateStep:
 
 
 def metrics(sums: torch.Tensor, grad_norm: float, batch: Batch) -> dict[str, float | None]:
+    """Return an update's loss, gradient norm, gap and KL, given the sums over all ranks.
+
+    The gap is the mean absolute log-ratio of the learner to the sampler, on on-policy tokens.
+    """
     loss, gap, measured, kl = sums.tolist()
     found = {"loss": loss, "grad_norm": grad_norm, "gap": gap / measured if measured else None}
     return found | {"kl": kl} if batch.kl else found
