@@ -15,6 +15,8 @@ _FAILURES_IN_A_ROW = 20
 
 
 class Prepared(Struct, omit_defaults=True):
+    """The outcome of preparing one task's environment: its image and digest, or an error."""
+
     instance_id: str
     image: str | None = None
     digest: str | None = None
@@ -22,7 +24,10 @@ class Prepared(Struct, omit_defaults=True):
 
 
 def prepare_all(sandboxes: Sandboxes, tasks: Sequence[Task], parallel: int) -> Iterator[Prepared]:
-    """In the order in which they finish. A fault that is not one task's own stops them all."""
+    """Prepare the tasks' environments in parallel, and yield each outcome as it finishes.
+
+    A fault that is not one task's own stops them all, and so do many failures in a row.
+    """
 
     def prepare(task: Task) -> Prepared:
         image = image_of(task.repository)
@@ -49,7 +54,10 @@ def prepare_all(sandboxes: Sandboxes, tasks: Sequence[Task], parallel: int) -> I
 def available(
     sandboxes: Sandboxes, tasks: Sequence[Task], parallel: int, report: Callable[[str, str], None]
 ) -> list[Task]:
-    """The tasks whose environment can be had. `report` gets the id and the cause of each other."""
+    """Return the tasks whose environments could be prepared.
+
+    `report` is given the id and the error of each other task.
+    """
     failed = set()
     for prepared in prepare_all(sandboxes, tasks, parallel):
         if prepared.error:

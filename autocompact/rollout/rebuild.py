@@ -12,7 +12,10 @@ from autocompact.utils.hashing import digest
 
 
 class EpisodeSandbox:
-    """It stays open while a model or a judge is tried again, so the agent loses nothing."""
+    """Holds one episode's sandbox, and rebuilds it when needed.
+
+    It stays open while a call to a model or a judge is retried, so that the agent loses nothing.
+    """
 
     def __init__(
         self, sandboxes: Sandboxes, task: Task, tools: Mapping[str, Tool], command_seconds: float
@@ -29,10 +32,12 @@ class EpisodeSandbox:
         return self._workspace
 
     async def aclose(self) -> None:
+        """Close the sandbox. The next `open` rebuilds it."""
         self._workspace = None
         await self._closing.aclose()
 
     async def _rebuild(self, episode: Episode) -> Workspace | None:
+        """Rerun the episode's commands in a fresh sandbox, and check that they give its patch."""
         calls, enter = _writing_calls(episode, self._tools), self._closing.enter_async_context
 
         async def rerun(workspace: Workspace) -> None:

@@ -1,4 +1,13 @@
-"""Runs episodes to their grade, from wherever their journals stand."""
+"""Runs episodes to their grade, resuming each from its journal.
+
+`Runner.run` opens the episode's journal (the file that records each move) and its sandbox. The
+agent plays until the episode ends (`agent/scaffold.py`), and then its patch is graded
+(`grading/grader.py`). The episode that comes back holds the grade, and any token ids and
+log-probabilities that were sampled, from which `rl/` makes rewards and samples.
+
+An arm is a named set of episodes in a run folder, such as one strategy's or GRPO's training
+episodes. A fork is an episode that starts from a point in another episode, its parent.
+"""
 
 import asyncio
 import logging
@@ -35,11 +44,11 @@ _BROKEN = f"the agent's commands broke their sandbox {MOST_LOSSES} times in a ro
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a fork begins."""
+    """The point in a parent episode at which a fork begins."""
 
-    journal: Path
-    calls: int
-    compact: bool = False
+    journal: Path  # The parent's journal.
+    calls: int  # The number of the parent's model calls that the fork inherits.
+    compact: bool = False  # Whether the fork begins with a compaction.
 
 
 @dataclass(frozen=True)
@@ -47,14 +56,15 @@ class Attempt:
     """An episode to be run."""
 
     arm: str
-    name: str  # Unique within the arm.
+    name: str  # The name of its group, which is unique within the arm.
     task: Task
-    member: int
+    member: int  # Its number among the group's rollouts.
     seed: int
     origin: Origin | None = None
 
     @property
     def id(self) -> str:
+        """The episode's id, which also names its journal."""
         return episode_id(self.arm, self.name, self.member)
 
 
@@ -78,14 +88,17 @@ class Runner:
         self._turnstile = asyncio.Lock()
 
     async def run(self, attempt: Attempt) -> Episode:
-        """An episode that comes back without a grade is an `error`, and a rerun tries it again."""
+        """Run or resume one episode, retrying infrastructure errors, and return it.
+
+        An episode that comes back without a grade counts as an `error`, and a rerun tries it again.
+        """
         path = journal_path(Path(self._config.out), attempt.id)
         seconds = self._config.limits.command_seconds
         sandbox = EpisodeSandbox(self._sandboxes, attempt.task, self._scaffold.tools, seconds)
         async with self._slots, aclosing(sandbox):
             for retry in range(self._config.retries + 1):
                 await pause_before(retry)
-                async with self._turnstile:  # One begins in each turn of the event loop.
+                async with self._turnstile:  # Start one episode per turn of the event loop.
                     await asyncio.sleep(0)
                 journal = self._open(path, attempt)
                 try:
@@ -105,6 +118,7 @@ class Runner:
         return journal.episode
 
     def _open(self, path: Path, attempt: Attempt) -> Journal:
+        """Open the episode's journal. A new fork's journal starts with its parent's entries."""
         journal = Journal(path, start := self._start(attempt))
         if (origin := attempt.origin) and not journal.episode.fork:
             if not (parent := read_episode(origin.journal)):
@@ -113,11 +127,15 @@ class Runner:
         return journal
 
     async def close(self) -> None:
+        """Close the compressor's client, if there is one."""
         if self._compressor:
             await self._compressor.close()
 
     async def try_sandbox(self, task: Task, room: int = 0, seconds: float = 0) -> None:
-        """Raise InfrastructureError unless a sandbox here lasts so long, and has so much disk."""
+        """Test this machine, and raise InfrastructureError if it is at fault.
+
+        An idle sandbox must last for `seconds`, and have `room` bytes of free disk.
+        """
         try:
             async with self._sandboxes.open(task) as workspace:
                 await asyncio.sleep(seconds)
@@ -126,6 +144,7 @@ class Runner:
             raise InfrastructureError(str(error)) from error
 
     async def _finish(self, journal: Journal, task: Task, sandbox: EpisodeSandbox) -> None:
+        """Play the episode to its end, and grade it unless it has a final grade already."""
         await self._play(journal, task, sandbox)
         await sandbox.aclose()
         episode = journal.episode
@@ -137,7 +156,11 @@ class Runner:
             journal.commit(await self._grading.grade(task, episode.patch))
 
     async def _play(self, journal: Journal, task: Task, sandbox: EpisodeSandbox) -> None:
-        """Run the agent to its end. Breaking its sandbox must not spare it a 0."""
+        """Run the agent until the episode ends, and rebuild its sandbox whenever that is lost.
+
+        An agent that keeps breaking its sandbox scores 0. If that were an error, which has no
+        reward, the agent could avoid a 0 by breaking its sandbox.
+        """
         losses, furthest = 0, -1
         while journal.episode.reason is None:
             began = time.monotonic()
@@ -151,7 +174,8 @@ class Runner:
                 life = min(time.monotonic() - began, _TRIAL_SECONDS)
                 await sandbox.aclose()
                 room = self._config.sandbox.memory_bytes if isinstance(error, DiskFull) else 0
-                await self.try_sandbox(task, room, life)  # An idle one must last as long.
+                # Blame the agent only if an idle sandbox lasts as long as this one did.
+                await self.try_sandbox(task, room, life)
                 losses = 1 if journal.episode.steps > furthest else losses + 1
                 furthest = max(furthest, journal.episode.steps)
                 ending = [Stop("sandbox_broken")] if losses == MOST_LOSSES else []
@@ -162,6 +186,7 @@ class Runner:
         return Helper(self._compressor or self._policy, self._compressor_config, name)
 
     def _start_again(self, journal: Journal) -> None:
+        """Set aside an episode whose sandbox cannot be rebuilt, and start it from the beginning."""
         if journal.episode.is_at_fork:
             raise Rejected("its parent's commands, run again, do not give back the parent's files")
         aside = discarded_path(Path(self._config.out), name := journal.episode.start.id)

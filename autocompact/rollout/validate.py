@@ -23,6 +23,8 @@ from autocompact.utils.stopping import run_loop
 
 
 class Validity(Struct):
+    """Says whether a task is kept for use, and if it is not, why."""
+
     instance_id: str
     kept: bool
     reason: str | None = None
@@ -36,7 +38,10 @@ def validate_all(
     show_log: LogReader | None = None,
     mode: Mode = EVALUATION,
 ) -> None:
-    """A task that was kept is remembered on this machine. One that was dropped is tried anew."""
+    """Check that each task's gold patch scores 1 and the empty patch 0, and report each result.
+
+    A task that was kept is remembered on this machine. One that was dropped is checked again.
+    """
 
     def drop(name: str, cause: str) -> None:
         report(Validity(name, False, cause))
@@ -68,6 +73,7 @@ def validate_all(
 async def _fault(
     config: RolloutConfig, sandboxes: Sandboxes, grader: Grading, task: Task
 ) -> str | None:
+    """Return why the task's reward cannot be trusted, or None if it can."""
     if not task.gold_patch.strip():
         return "it has no gold `patch`"
     for repeat in range(config.tasks.validation_repeats):
@@ -83,7 +89,8 @@ async def _fault(
             await workspace.apply(patch.encode())
         output = await bash(workspace.sandbox, config.limits.test_seconds, task.test_command)
     results = Results(parse(task, output))
-    # The witness reads a quiet runner too, whose log names no test.
+    # A quiet test runner's log names no test. That is no fault, as grading records the results
+    # from inside the test process (`grading/witness.py`).
     is_quiet = not results.statuses and "[exit code" not in output[-20:]
     if not (is_quiet or any(map(results.passed, (*task.fail_to_pass, *task.pass_to_pass)))):
         return f"no required test passes through the agent's bash tool: {output[-300:]}"
