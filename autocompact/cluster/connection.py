@@ -36,7 +36,7 @@ def join_cluster(cluster: ClusterConfig, gpus: int = 0) -> None:
 
 @contextmanager
 def own_errors() -> Iterator[None]:
-    """An actor's error as it was raised there, without Ray's traceback in its message."""
+    """Re-raise an actor's UserError or InfrastructureError as it was, without Ray's traceback."""
     try:
         yield
     except RayTaskError as error:
@@ -46,7 +46,7 @@ def own_errors() -> Iterator[None]:
 
 
 def in_background[Value](work: Callable[[], Value]) -> Future[Value]:
-    """On a daemon thread, so that a call that hangs for good cannot keep the job from ending."""
+    """Start `work` on a daemon thread, so that a call that hangs cannot keep the job alive."""
     future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
 
@@ -61,6 +61,7 @@ def in_background[Value](work: Callable[[], Value]) -> Future[Value]:
 
 
 def within[Value](seconds: float, what: str, work: Callable[[], Value]) -> Value:
+    """Return the result of `work`, or raise Interrupted if it times out or Ray reports a fault."""
     try:
         with own_errors():
             return in_background(work).result(min(seconds, threading.TIMEOUT_MAX))

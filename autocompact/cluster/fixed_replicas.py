@@ -1,4 +1,8 @@
-"""Copies of a fixed model on the cluster's GPUs, reached through Ray alone."""
+"""Copies of a model with fixed weights on the cluster's GPUs, reached through Ray alone.
+
+There are two kinds of replicas on purpose. These serve fixed weights with any back end that runs in
+a process, and need no verl. Those in `replicas.py` serve GRPO's changing weights under verl.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -15,20 +19,25 @@ from autocompact.utils.hashing import derive_seed
 
 
 class Replica:
+    """A Ray actor that holds one copy of the model."""
+
     _sampler: Sampler
 
     async def start(self, config: RolloutConfig) -> None:
+        """Load the sampler of the policy's back end."""
         self._sampler = load_sampler(config)
 
     async def sample(self, request: Request) -> Generation:
+        """Return one generation from this copy."""
         return await self._sampler.sample(request)
 
     async def close(self) -> None:
+        """Stop the sampler."""
         await self._sampler.close()
 
 
 class FixedReplicas:
-    """A sampler that can be handed to any actor."""
+    """A sampler that spreads episodes over the replicas. It can be passed to any actor."""
 
     def __init__(self, config: RolloutConfig) -> None:
         cluster = config.cluster
@@ -40,16 +49,17 @@ class FixedReplicas:
         within(cluster.timeout, "starting the replicas", lambda: ray.get(started))
 
     async def sample(self, request: Request) -> Generation:
-        """An episode keeps to one replica, for its prefix cache."""
+        """Sample from the episode's replica, which is always the same, for its prefix cache."""
         replica = self._replicas[derive_seed(request.session) % len(self._replicas)]
         try:
             with own_errors():
-                piece: Generation = await replica.sample.remote(request)
+                generation: Generation = await replica.sample.remote(request)
         except RayActorError as error:
             raise Interrupted(f"a replica died: {error}") from None
-        return piece
+        return generation
 
     async def close(self) -> None:
+        """Stop every replica, and free its GPUs."""
         for replica in self._replicas:
             with suppress(RayActorError):
                 await replica.close.remote()

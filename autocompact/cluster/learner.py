@@ -28,10 +28,12 @@ _PLACING_SECONDS = 900
 
 
 class RayLearner:
+    """A learner whose ranks are Ray actors. Each rank is a `LearnerWorker`."""
+
     def __init__(self, setup: LearnerSetup, cluster: ClusterConfig) -> None:
         self._setup, self._cluster = setup, cluster
         self._lock = threading.RLock()  # All ranks must get their calls in one order.
-        self.is_ahead = True  # Of the replicas' weights.
+        self.is_ahead = True  # It has weights that the replicas have not been sent.
         self._pool = RayResourcePool(
             [cluster.learner_gpus] * cluster.learner_nodes, max_colocate_count=1
         )
@@ -45,6 +47,7 @@ class RayLearner:
         self._route: Route = routes[0]
 
     def update(self, batch: Batch) -> dict[str, float | None]:
+        """Share the batch out among the ranks, and have them take one optimizer step together."""
         with self._lock:
             self.is_ahead = True
             result: dict[str, float | None] = self._call("update", *self._shared_out(batch))[0]
@@ -53,22 +56,31 @@ class RayLearner:
         return result
 
     def loss(self, batch: Batch) -> float:
+        """Return the sum of the ranks' losses."""
         return float(sum(self._call("loss", *self._shared_out(batch))))
 
     def save(self, folder: Path) -> None:
+        """Have each rank write its shard of the checkpoint."""
         self._call("save", folder)
 
     def restore(self, folder: Path) -> None:
+        """Have each rank load its slice of the checkpoint."""
         self._call("restore", folder)
 
     def export(self, folder: Path) -> None:
+        """Gather the weights, and have rank 0 save them for transformers."""
         self._call("export", folder)
 
     def connect(self, transport: Any) -> None:
+        """Give each rank a new transport for sending weights to the replicas."""
         self._call("connect", transport, seconds=self._cluster.heartbeat)
 
     def send(self, sync: Callable[[], object], to_all: bool) -> bool:
-        """Runs a weight sync. Weights that the other replicas lack go to all or to none."""
+        """Run a weight sync, and return whether it ran.
+
+        New weights go to all replicas or to none, so a sync to only some is refused while the
+        learner is ahead.
+        """
         with self._lock:
             if self.is_ahead and not to_all:
                 return False
@@ -77,16 +89,18 @@ class RayLearner:
         return True
 
     def close(self) -> None:
-        """Frees the GPUs for a later stage."""
+        """Free the GPUs for a later stage."""
         for group in self._pool.pgs:
             remove_placement_group(group)
 
     def _shared_out(self, batch: Batch) -> tuple[Shares, list[Batch]]:
+        """Return each rank's micro-batches, and for each rank the batch's settings alone."""
         ranks = self.workers.world_size
         shares = self._route.share_out(batch, self._setup.config.micro_batch_tokens, ranks)
         return shares, [replace(batch, samples=[])] * ranks
 
     def _call(self, method: str, *arguments: object, seconds: float | None = None) -> Any:
+        """Call a method on every rank with a deadline, and return their results."""
         work = partial(getattr(self.workers, method), *arguments)
         with self._lock:
             return within(seconds or self._cluster.timeout, f"the learner's {method}", work)

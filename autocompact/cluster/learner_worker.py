@@ -1,4 +1,4 @@
-"""One rank of the learner on Ray: the same update step, under DeepSpeed ZeRO-3."""
+"""One rank of the learner on Ray, which runs `trainer/update.py` under DeepSpeed ZeRO-3."""
 
 import os
 from collections.abc import Iterator
@@ -33,18 +33,20 @@ from autocompact.trainer.update import UpdateStep, metrics
 def deepspeed_config(
     setup: LearnerSetup, cluster: ClusterConfig, offload: bool = False
 ) -> dict[str, Any]:
+    """Return DeepSpeed's settings: ZeRO-3, with gradients accumulated in float32."""
     on_gpu = cluster.device == "cuda"
     offloading = {"offload_optimizer": {"device": "cpu", "pin_memory": on_gpu}} if offload else {}
     return {
         "train_micro_batch_size_per_gpu": 1,
-        # A batch is as many passes as it takes: `step` ends it, and the loss is not rescaled.
+        # A batch has any number of passes, so our call to `step` ends it, with no rescaled loss.
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": setup.config.max_grad_norm,
         "bf16": {"enabled": cluster.in_bf16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_force_ds_cpu_optimizer": False,  # One AdamW everywhere, and nothing to compile.
+        # Use torch's AdamW even when offloading, so that there is nothing to compile.
+        "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": 3,
             **offloading,
@@ -56,12 +58,15 @@ def deepspeed_config(
 
 
 class LearnerWorker(Worker):  # type: ignore[misc]
+    """One rank of the learner, which holds a shard of each weight and of the optimizer."""
+
     def __init__(self, setup: LearnerSetup, cluster: ClusterConfig) -> None:
         super().__init__()
         self._setup, self._cluster = setup, cluster
 
     @register(Dispatch.ONE_TO_ALL)
     def start(self) -> Route:
+        """Join the other ranks, load the model into its shards, and return the update's route."""
         import deepspeed
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
@@ -92,8 +97,9 @@ class LearnerWorker(Worker):  # type: ignore[misc]
 
     @register(Dispatch.DP_COMPUTE)
     def update(self, share: list[list[Sample]], batch: Batch) -> dict[str, float | None]:
+        """Accumulate the gradient of this rank's micro-batches, and step with the other ranks."""
         engine = self._engine
-        # DeepSpeed averages over ranks; we want a sum.
+        # DeepSpeed averages the gradient over the ranks, so scale the loss up to get their sum.
         sums = self._step.accumulate(share, batch, lambda x: engine.backward(x * self.world_size))
         set_learning_rate(engine.optimizer, batch.learning_rate)
         engine.step()
@@ -102,10 +108,12 @@ class LearnerWorker(Worker):  # type: ignore[misc]
 
     @register(Dispatch.DP_COMPUTE)
     def loss(self, share: list[list[Sample]], batch: Batch) -> float:
+        """Return the loss of this rank's micro-batches."""
         return self._step.loss(share, batch)
 
     @register(Dispatch.ONE_TO_ALL)
     def save(self, folder: Path) -> None:
+        """Write this rank's slice of the float32 weights and of Adam's moments."""
         from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_optimizer_state
 
         def own_slice(weight: torch.Tensor, kind: str) -> Any:
@@ -119,6 +127,7 @@ class LearnerWorker(Worker):  # type: ignore[misc]
 
     @register(Dispatch.ONE_TO_ALL)
     def restore(self, folder: Path) -> None:
+        """Load this rank's slice of the weights and of Adam's moments."""
         from deepspeed.utils import safe_set_local_fp32_param, safe_set_local_optimizer_state
 
         def put(weight: Any, kind: str, values: torch.Tensor) -> None:
@@ -136,13 +145,15 @@ class LearnerWorker(Worker):  # type: ignore[misc]
 
     @register(Dispatch.ONE_TO_ALL)
     def export(self, folder: Path) -> None:
+        """Gather the weights, and save them for transformers on rank 0."""
         weights = {name: tensor.cpu() for name, tensor in self._weights() if self.rank == 0}
         if self.rank == 0:
             self._model.save_pretrained(folder, state_dict=weights)
 
     @register(Dispatch.ONE_TO_ALL)
     def connect(self, transport: Any) -> None:
-        if collective.is_group_initialized("default"):  # verl's, left by a sync that failed.
+        """Make a new transport (verl's checkpoint engine) for sending weights to the replicas."""
+        if collective.is_group_initialized("default"):  # A failed sync left verl's group behind.
             collective.destroy_collective_group("default")
         self._transport = CheckpointEngineRegistry.new(
             transport.backend,
@@ -154,21 +165,24 @@ class LearnerWorker(Worker):  # type: ignore[misc]
     # verl's CheckpointEngineManager calls the next two by name.
     @register(Dispatch.DP_COMPUTE, blocking=False)
     def execute_checkpoint_engine(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call a method of the transport."""
         return getattr(self._transport, method)(*arguments, **options)
 
     @register(Dispatch.ONE_TO_ALL, blocking=False)
     async def update_weights(self, global_steps: int, mode: str) -> None:
+        """Send the whole weights to the replicas, as version `global_steps`."""
         from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
         weights = unfuse_moe_params(self._weights(), self._model.config.model_type)
         await self._transport.send_weights(weights, global_steps=global_steps)
 
     def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole weights, one at a time. Every rank must walk this to its end."""
+        """Yield whole weights, one at a time. Every rank must iterate to the end."""
         return merged_weights(self._model, _gathered)
 
 
 def _gathered(parameter: torch.Tensor) -> torch.Tensor:
+    """Return the whole of a sharded weight, in float32 if it is trained."""
     from deepspeed import zero
     from deepspeed.utils import safe_get_full_fp32_param
 

@@ -1,4 +1,7 @@
-"""The cluster's nodes: which of them have sandboxes, and which one is home to a task."""
+"""The cluster's nodes: which of them have sandboxes, and which one is home to a task.
+
+A task's home is the node that holds its image and, if it can, runs its episodes.
+"""
 
 import logging
 import os
@@ -25,12 +28,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Node:
+    """A live node of the Ray cluster."""
+
     id: str
     name: str  # Unlike the id, it is the same after Ray restarts.
     resources: frozenset[str]
 
     @property
     def placement(self) -> dict[str, Any]:
+        """The Ray options that put a task or an actor on this node."""
         # No CPU is claimed, so that learners and replicas always find theirs.
         strategy = NodeAffinitySchedulingStrategy(self.id, soft=False)
         return {"scheduling_strategy": strategy, "num_cpus": 0}
@@ -47,6 +53,7 @@ def _with_plugins(bundle: Bundle, work: Callable[..., object], *arguments: objec
 
 
 def live_nodes() -> list[Node]:
+    """Return the nodes that are alive, each with a unique name."""
     nodes, seen = [], Counter[str]()
     for node in sorted(filter(lambda n: n["Alive"], ray.nodes()), key=lambda n: n["NodeID"]):
         seen[name := node["NodeName"]] += 1
@@ -56,7 +63,10 @@ def live_nodes() -> list[Node]:
 
 
 def check_shared(config: RolloutConfig) -> None:
-    """A node with a folder of its own at `out` would keep its journals to itself."""
+    """Raise UserError unless every node that the job uses sees the same folder at `out`.
+
+    A node with a folder of its own there would write journals that no other node can read.
+    """
     join_cluster(config.cluster)
     wanted = config.cluster.sandbox_resource
     nodes = [node for node in live_nodes() if not wanted or {wanted, "GPU"} & node.resources]
@@ -74,6 +84,7 @@ def _exists(config: RolloutConfig, path: str) -> bool:
 
 
 def sandbox_nodes(config: RolloutConfig, task: Task, network: bool = False) -> list[Node]:
+    """Return the nodes whose sandboxes pass a check with this task, and warn of the others."""
     join_cluster(config.cluster)
     wanted = config.cluster.sandbox_resource
     nodes = [node for node in live_nodes() if not wanted or wanted in node.resources]
@@ -90,6 +101,7 @@ def sandbox_nodes(config: RolloutConfig, task: Task, network: bool = False) -> l
 
 
 def sandbox_fault(config: RolloutConfig, task: Task, network: bool) -> str | None:
+    """Return why this node cannot give the task a sandbox, or None if it can."""
     try:
         Sandboxes(config).check([task], network)
     except UserError as error:
@@ -98,7 +110,10 @@ def sandbox_fault(config: RolloutConfig, task: Task, network: bool) -> str | Non
 
 
 def by_preference(nodes: Sequence[Node], task: Task) -> list[Node]:
-    """The first is its home. If a node comes or goes, only that node's tasks move."""
+    """Return the nodes in the task's order of preference, with its home first.
+
+    The order comes from a hash, so if a node comes or goes, only that node's tasks move.
+    """
     return sorted(nodes, key=lambda node: digest(task.id, node.name))
 
 

@@ -1,4 +1,8 @@
-"""The vLLM replicas of a GRPO run: their weights, their health, and replacing the dead."""
+"""The vLLM replicas of a GRPO run: syncing their weights, and replacing those that die.
+
+There are two kinds of replicas on purpose. These serve GRPO's changing weights, under verl. Those
+in `fixed_replicas.py` serve fixed weights with any back end, and need no verl.
+"""
 
 import asyncio
 import itertools
@@ -28,7 +32,10 @@ _SYNC_TRIES = 3
 
 
 class ReplicaPool:
-    """A replica starts with dummy weights, so it gets requests only after its first sync."""
+    """Starts the replicas, sends them the learner's weights, and replaces any that die.
+
+    A replica starts with dummy weights, so it gets requests only after its first sync.
+    """
 
     def __init__(self, config: RolloutConfig, learner: RayLearner) -> None:
         settings = verl_config(config)
@@ -53,6 +60,7 @@ class ReplicaPool:
         )
 
     async def publish(self, version: int) -> None:
+        """Send the learner's weights to every replica, and try again if one dies meanwhile."""
         async with self._syncing:
             for _ in range(_SYNC_TRIES):
                 await self._wait_for_any()
@@ -62,7 +70,10 @@ class ReplicaPool:
         raise Interrupted(f"a replica died in each of {_SYNC_TRIES} weight syncs in a row")
 
     async def watch(self) -> None:
-        """Runs from the first `publish` on."""
+        """Keep replacing dead replicas, syncing new ones, and measuring how many are idle.
+
+        Start it after the first `publish`. It runs until it is cancelled.
+        """
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             if self._syncing.locked():
@@ -76,17 +87,19 @@ class ReplicaPool:
             self._idle.append(1 - sum(map(bool, loads)) / self._size)
 
     def idle_share(self) -> float | None:
+        """Return the mean share of idle replicas since the last call, or None if unmeasured."""
         polls, self._idle = self._idle, []
         return sum(polls) / len(polls) if polls else None
 
     def close(self) -> None:
+        """Stop every replica, and free its GPUs."""
         for task in self._starting:
             task.cancel()
         for replica in self.replicas:
             _remove(replica)
 
     async def _sync(self, replicas: Sequence[Any], version: int, to_all: bool) -> bool:
-        """False if a replica's death broke it."""
+        """Sync these replicas and route requests to them. Return False if one died meanwhile."""
         try:
             sent = await self._send(replicas, version, to_all)
         except Interrupted:
@@ -126,6 +139,7 @@ class ReplicaPool:
         _kill_actors(replica)
 
     async def _wait_for_any(self) -> None:
+        """Wait until there is at least one replica, and none is dead."""
         deadline = asyncio.get_running_loop().time() + self._cluster.timeout
         while await self._retire_dead() or not self.replicas:
             if asyncio.get_running_loop().time() > deadline:
@@ -133,6 +147,7 @@ class ReplicaPool:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _retire_dead(self) -> bool:
+        """Retire each dead replica, and return whether there was one."""
         replicas = list(self.replicas)
         async with asyncio.TaskGroup() as group:
             checks = [group.create_task(self._fault(replica)) for replica in replicas]
@@ -143,6 +158,7 @@ class ReplicaPool:
         return any(faults)
 
     async def _fault(self, replica: Any) -> str | None:
+        """Return why a replica counts as dead, or None if it is alive."""
         try:
             async with asyncio.timeout(self._cluster.heartbeat):
                 await asyncio.gather(*(worker.__ray_ready__.remote() for worker in replica.workers))
@@ -152,6 +168,7 @@ class ReplicaPool:
         return None if alive else "its engine died"
 
     async def _retire(self, replica: Any, cause: str) -> None:
+        """Take a replica out of service, and start its replacement in the background."""
         log.warning("replica %d is lost (%s): starting another", replica.replica_rank, cause)
         self.replicas.remove(replica)
         self._unsynced.discard(replica)
@@ -161,7 +178,7 @@ class ReplicaPool:
         task.add_done_callback(self._starting.discard)
 
     async def _replace(self, old: Any) -> None:
-        """The others work on meanwhile. Its GPUs may be gone, so it tries ever more rarely."""
+        """Start a replica in place of `old`, backing off between tries, as GPUs may be gone."""
         for attempt in itertools.count():
             await asyncio.sleep(min(2**attempt, 600))
             replica = type(old)(next(self._ranks), old.config, old.model_config, old.gpus_per_node)
@@ -177,6 +194,7 @@ class ReplicaPool:
                 return
 
     async def _route(self, method: str, *arguments: object) -> Any:
+        """Call a method of verl's router, with a deadline."""
         answer = partial(ray.get, getattr(self._balancer, method).remote(*arguments))
         return await asyncio.to_thread(within, self._cluster.heartbeat, "verl's router", answer)
 

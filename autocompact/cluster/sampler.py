@@ -17,6 +17,7 @@ _TRIES = 10
 
 
 def verl_config(config: RolloutConfig) -> DictConfig:
+    """Return verl's default configuration, with the recipe's settings for the replicas."""
     cluster, context = config.cluster, config.context
     ours: dict[str, object] = {
         "model.path": find_model(config.policy.model),
@@ -46,10 +47,13 @@ def verl_config(config: RolloutConfig) -> DictConfig:
 
 
 class VerlSampler:
+    """A sampler that reaches GRPO's replicas through verl's router."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
     async def sample(self, request: Request) -> Generation:
+        """Return one generation, with its log-probabilities and the version of its weights."""
         output = await self._generate(request)
         # No time is charged to the episode: here it can't be told from queues and weight syncs.
         return Generation(
@@ -60,7 +64,10 @@ class VerlSampler:
         )
 
     async def _generate(self, request: Request) -> Any:
-        """A dead replica leaves the rotation within a second, and another takes its requests."""
+        """Send the request, and retry it if its replica fails.
+
+        A dead replica leaves the rotation within a second, and another takes its requests.
+        """
         fields, failures = request.vllm_fields() | {"logprobs": True}, 0
         while True:
             try:
@@ -68,10 +75,11 @@ class VerlSampler:
                     request.session, prompt_ids=request.prompt, sampling_params=fields
                 )
             except RayError as error:
-                failures += "No available servers" not in str(error)  # policy.timeout bounds that.
+                # Waiting for a replica is not a failure, and policy.timeout limits the wait.
+                failures += "No available servers" not in str(error)
                 if failures >= _TRIES:
                     raise InfrastructureError(f"a replica failed: {str(error)[-600:]}") from error
                 await asyncio.sleep(1)
 
     async def close(self) -> None:
-        """The replicas belong to the driver."""
+        """Do nothing, as the driver owns the replicas and stops them."""

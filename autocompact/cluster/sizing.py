@@ -11,7 +11,7 @@ from autocompact.trainer import KEPT_SHARE
 from autocompact.utils.files import BUNDLED, find_model
 
 GIB = 2**30
-SAMPLER_SHARE = 0.85  # Of a GPU's memory, for vLLM. Weight syncs use the rest.
+SAMPLER_SHARE = 0.85  # The share of a GPU's memory that vLLM gets. Weight syncs use the rest.
 _SAMPLER_OVERHEAD = 4 * GIB  # Activations and CUDA graphs.
 _LEARNER_OVERHEAD = 9 * GIB  # CUDA, NCCL, gathered layers, and the buckets of a weight sync.
 _LOGITS = 3 * GIB  # One chunk in float32, with two copies of its gradient.
@@ -35,29 +35,35 @@ class Shape(msgspec.Struct):
 
     @property
     def query_size(self) -> int:
+        """The width of all query heads together."""
         return self.num_attention_heads * (self.head_dim or 0) or self.hidden_size
 
     @property
     def key_size(self) -> int:
+        """The width of all key heads together."""
         heads = self.num_key_value_heads or self.num_attention_heads
         return heads * self.query_size // self.num_attention_heads
 
     @property
     def experts(self) -> int:
+        """The number of experts in a layer, or 0 for a dense model."""
         return self.num_experts or self.num_local_experts
 
     @property
     def inner_size(self) -> int:
+        """The inner width of the MLP, or of one expert."""
         return self.moe_intermediate_size or self.intermediate_size
 
     @property
     def parameters(self) -> int:
+        """The number of parameters, leaving out norms and biases."""
         inner = 3 * self.inner_size * max(1, self.experts) + self.experts
         layer = 2 * (self.query_size + self.key_size) + inner
         tables = self.vocab_size * (1 if self.tie_word_embeddings else 2)
         return self.hidden_size * (self.num_hidden_layers * layer + tables)
 
     def trained(self, lora_rank: int | None) -> int:
+        """Return the number of trained parameters: the adapters' with LoRA, and otherwise all."""
         if not lora_rank:
             return self.parameters
         sides = 2 * (self.query_size + self.key_size) + 4 * self.hidden_size
@@ -66,6 +72,7 @@ class Shape(msgspec.Struct):
 
 
 def read_shape(name: str) -> Shape:
+    """Return a model's shape, from its folder, the bundled shapes or the Hugging Face Hub."""
     path = Path(find_model(name), "config.json")
     known = BUNDLED / "configs/shapes" / f"{Path(name).name.lower()}.json"
     if not path.exists() and not (path := known).exists():
@@ -83,7 +90,7 @@ def read_shape(name: str) -> Shape:
 
 @dataclass(frozen=True)
 class LearnerMemory:
-    """In bytes."""
+    """An estimate of what the learner needs, in bytes."""
 
     state: float  # On each GPU: weights, gradients and optimizer.
     activations: float
@@ -92,13 +99,18 @@ class LearnerMemory:
 
     @property
     def gpu(self) -> float:
+        """The total on each GPU."""
         return self.state + self.activations + _LEARNER_OVERHEAD
 
 
 def learner_memory(
     learner: LearnerConfig, cluster: ClusterConfig, shape: Shape, tokens: int, has_reference: bool
 ) -> LearnerMemory:
-    """bf16 weights; float32 gradients, masters and two moments; all sharded by ZeRO-3."""
+    """Estimate the learner's memory for samples of up to `tokens` tokens.
+
+    The weights are bf16. The gradients, the master weights and Adam's two moments are float32.
+    ZeRO-3 shards them all.
+    """
     gpus, trained = cluster.learner_nodes * cluster.learner_gpus, shape.trained(learner.lora_rank)
     copies = 2 if has_reference else 1
     optimizer, offloads = 16 * trained, learner.offload_optimizer
@@ -123,6 +135,7 @@ def learner_memory(
 
 
 def replica_kv_tokens(config: RolloutConfig, shape: Shape) -> int:
+    """Estimate how many tokens fit in one replica's KV cache."""
     gpus = config.cluster.tensor_parallel
     free = gpus * (SAMPLER_SHARE * config.cluster.gpu_memory_gb * GIB - _SAMPLER_OVERHEAD)
     copies = max(1, gpus // (shape.num_key_value_heads or shape.num_attention_heads))
@@ -131,4 +144,5 @@ def replica_kv_tokens(config: RolloutConfig, shape: Shape) -> int:
 
 
 def episodes_in_cache(config: RolloutConfig, kv_tokens: int) -> int:
+    """Return how many episodes fit in a KV cache, if each fills `cluster.kv_fill` of its window."""
     return max(1, int(kv_tokens / (config.cluster.kv_fill * config.context.window)))

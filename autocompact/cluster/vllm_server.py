@@ -34,10 +34,14 @@ class VllmServer(vLLMHttpServer):  # type: ignore[misc]
 
 
 class VllmReplica(vLLMReplica):  # type: ignore[misc]
+    """A verl replica that runs `VllmServer`."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.server_class = ray.remote(VllmServer)
 
 
 class VllmManager(LLMServerManager):  # type: ignore[misc]
+    """A verl manager that starts `VllmReplica`s."""
+
     rollout_replica_class = VllmReplica

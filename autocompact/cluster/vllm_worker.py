@@ -4,6 +4,8 @@ from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 
 
 class WorkerExtension(vLLMColocateWorkerExtension):  # type: ignore[misc]
+    """Extends a vLLM worker as verl does, but without masking any logits."""
+
     def monkey_patch_model(
         self, vocab_size: int, banned_token_ids: list[int] | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""Episodes in Ray actors. Their questions come back to the driver, which alone has the judge."""
+"""Runs episodes in Ray actors. Their questions go back to the driver, which alone has the judge."""
 
 import asyncio
 import gc
@@ -27,11 +27,13 @@ from autocompact.utils.plugins import Bundle
 log = logging.getLogger(__name__)
 type Answer = Verdict | InfrastructureError
 
-_RESTARTS = 8  # That one episode lives through, before it moves to another node.
+_RESTARTS = 8  # After this many restarts of its worker, an episode moves to another node.
 
 
 @dataclass
 class _Running:
+    """An episode that is under way, and the question for the judge that it is waiting on."""
+
     task: asyncio.Task[Episode]
     question: Question | None = None
     answers: asyncio.Queue[Answer] = field(default_factory=asyncio.Queue)
@@ -39,6 +41,8 @@ class _Running:
 
 
 class EpisodeWorker:
+    """A Ray actor that runs many episodes at once, with a `Runner` of its own."""
+
     def __init__(
         self,
         config: RolloutConfig,
@@ -51,12 +55,16 @@ class EpisodeWorker:
         policy = load_policy(config, sampler)
         self._runner = Runner(config, policy, self._ask if judged else None, mode)
         self._running: dict[str, _Running] = {}
-        gc.freeze()  # Or each full collection walks all loaded libraries, and every episode waits.
+        # Without this, each full collection walks all loaded libraries while every episode waits.
+        gc.freeze()
 
     async def advance(
         self, attempt: Attempt, turn: int, answer: Answer | None
     ) -> Question | Episode:
-        """Runs to the next question. Ray may repeat a call, so an answer names its turn."""
+        """Deliver the judge's answer, if any, and return the next question or the ended episode.
+
+        Ray may repeat a call, so an answer names the turn that it belongs to.
+        """
         if attempt.id not in self._running:
             self._running[attempt.id] = _Running(asyncio.create_task(self._run(attempt)))
         running = self._running[attempt.id]
@@ -69,10 +77,10 @@ class EpisodeWorker:
         return running.question or self._running.pop(attempt.id).task.result()
 
     async def beat(self) -> None:
-        """Answers for as long as the event loop turns."""
+        """Return at once, to show that the worker's event loop is not stuck."""
 
     async def _run(self, attempt: Attempt) -> Episode:
-        """Raises InfrastructureError if this node is at fault, so that another can go on."""
+        """Run an episode. Raise InfrastructureError if this node is at fault, so that it moves."""
         try:
             episode = await self._runner.run(attempt)
             if not episode.grade:
@@ -85,6 +93,7 @@ class EpisodeWorker:
         return episode
 
     async def _ask(self, question: Question) -> Verdict:
+        """Hand a question to the driver through `advance`, and wait for the verdict."""
         running = self._running[question.episode]
         running.question = question
         running.changed.set()
@@ -94,7 +103,10 @@ class EpisodeWorker:
 
 
 class EpisodeWorkers:
-    """Ray restarts a worker that dies, and its episodes go on from their journals."""
+    """The driver's pool of episode workers, spread over the nodes that have sandboxes.
+
+    Ray restarts a worker that dies, and its episodes resume from their journals.
+    """
 
     def __init__(
         self,
@@ -116,7 +128,7 @@ class EpisodeWorkers:
             self._workers[node].append(actor.remote(config, mode, *self._given, bool(reviewer)))
 
     async def run(self, attempt: Attempt) -> Episode:
-        """At its task's home, which has the image, or else on the next node that works."""
+        """Run an episode on its task's home node, or else on the next node that works."""
         self._watchers = self._watchers or [
             asyncio.create_task(self._watch(w)) for w in self._all()
         ]
@@ -128,7 +140,7 @@ class EpisodeWorkers:
                 try:
                     return await self._run_on(worker, attempt)
                 except RayTaskError:
-                    raise  # A fault of ours, which any node would have.
+                    raise  # This is a fault in the code, which would recur on any node.
                 except (RayError, InfrastructureError) as error:
                     cause = f"{node.name}: {str(error)[:400]}"
             deadline = deadline or time.monotonic() + self._patience
@@ -137,6 +149,7 @@ class EpisodeWorkers:
             await asyncio.sleep(self._patience / 20)
 
     async def _run_on(self, worker: Any, attempt: Attempt) -> Episode:
+        """Run an episode on one worker, and answer its questions with the driver's judge."""
         turn, answer = 0, None
         with own_errors():
             while isinstance(step := await worker.advance.remote(attempt, turn, answer), Question):
@@ -144,6 +157,7 @@ class EpisodeWorkers:
         return cast(Episode, step)
 
     async def _watch(self, worker: Any) -> None:
+        """Restart the worker whenever it is silent for `cluster.heartbeat` seconds."""
         while True:
             try:
                 await asyncio.wait_for(worker.beat.remote(), self._patience)
@@ -165,6 +179,7 @@ class EpisodeWorkers:
             return error
 
     def close(self) -> None:
+        """Stop every worker."""
         for task in self._watchers:
             task.cancel()
         for worker in self._all():
