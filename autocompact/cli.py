@@ -18,6 +18,7 @@ log = logging.getLogger("autocompact")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Run or resume a recipe, or with `--dry-run` print its settings and its plan."""
     if arguments.dry_run:
         from autocompact.jobs.plan import dry_run
         from autocompact.jobs.run import load_checked
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def doctor(arguments: argparse.Namespace) -> None:
+    """Check that every node can run a recipe, and print each finding."""
     from autocompact.jobs.doctor import examine
     from autocompact.jobs.plan import plan_recipe
     from autocompact.jobs.run import load_checked
@@ -47,6 +49,7 @@ def doctor(arguments: argparse.Namespace) -> None:
 
 
 def submit(arguments: argparse.Namespace) -> None:
+    """Submit a recipe to Ray, with the files of the current folder."""
     from autocompact.jobs.checks import require
     from autocompact.jobs.recipe import load_recipe
     from autocompact.utils.files import find
@@ -62,6 +65,7 @@ def submit(arguments: argparse.Namespace) -> None:
 
 
 def export(arguments: argparse.Namespace) -> None:
+    """Turn a checkpoint into a model folder."""
     from autocompact.jobs.checks import require
 
     require({"torch": "train"})
@@ -73,18 +77,21 @@ def export(arguments: argparse.Namespace) -> None:
 
 
 def grade(arguments: argparse.Namespace) -> None:
+    """Grade patches by their tasks' tests."""
     from autocompact.jobs.task_commands import run_grade
 
     run_grade(_settings(arguments), arguments.predictions, arguments.log)
 
 
 def prepare(arguments: argparse.Namespace) -> None:
+    """Pull or build the tasks' environments, or with `--dry-run` list their images."""
     from autocompact.jobs.task_commands import list_tasks, run_prepare
 
     (list_tasks if arguments.dry_run else run_prepare)(_settings(arguments))
 
 
 def validate(arguments: argparse.Namespace) -> None:
+    """Find the tasks whose reward can be trusted."""
     from autocompact.jobs.task_commands import run_validate
 
     run_validate(_settings(arguments), arguments.output, arguments.log)
@@ -100,6 +107,7 @@ def _settings(arguments: argparse.Namespace) -> Config:
 
 
 def report(arguments: argparse.Namespace) -> None:
+    """Write one report for the runs, with its exports, and print their paths."""
     from autocompact.report.exports import export_report
     from autocompact.report.html import Report
 
@@ -116,6 +124,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def show(arguments: argparse.Namespace) -> None:
+    """List a run's episodes, or print one episode's transcript."""
     from autocompact.records.folder import find_episode
     from autocompact.report.results import read_results
     from autocompact.report.terminal import arms_summary, episode_list, transcript
@@ -128,6 +137,7 @@ def show(arguments: argparse.Namespace) -> None:
 
 
 def replay(arguments: argparse.Namespace) -> None:
+    """Continue an episode from one of its turns, and print the new turns."""
     from autocompact.jobs.replay import replay
     from autocompact.report.terminal import transcript
 
@@ -139,6 +149,7 @@ def replay(arguments: argparse.Namespace) -> None:
 
 
 def payback(arguments: argparse.Namespace) -> None:
+    """Print after how many further calls a compaction has paid for itself."""
     from autocompact.jobs.payback import payback_table
     from autocompact.report.terminal import table
 
@@ -227,6 +238,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(words: list[str] | None = None) -> int:
+    """Run the command that `words` or else `sys.argv` gives, and return the exit status."""
     words = sys.argv[1:] if words is None else words
     # argparse ends the overrides at an option that stands among them.
     arguments, rest = (parser := _parser()).parse_known_args(words)

@@ -1,7 +1,7 @@
 """Copies of a model with fixed weights on the cluster's GPUs, reached through Ray alone.
 
-There are two kinds of replicas on purpose. These serve fixed weights with any back end that runs in
-a process, and need no verl. Those in `replicas.py` serve GRPO's changing weights under verl.
+There are two kinds of replicas on purpose. These serve fixed weights with any back end (`vllm` or
+`local`), and need no verl. Those in `replicas.py` serve GRPO's changing weights, under verl.
 """
 
 from contextlib import suppress

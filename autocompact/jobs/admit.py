@@ -21,13 +21,14 @@ log = logging.getLogger(__name__)
 
 
 def validates(config: Config) -> bool:
-    """Generated tasks are sound by construction."""
+    """Return whether the job validates its tasks. Generated tasks are sound, so they never are."""
     trains = config.job not in ("evaluate", "optimize")
     wanted = trains if config.tasks.validate is None else config.tasks.validate
     return wanted and not is_generated(config.tasks)
 
 
 def admit(config: Config, tasks: Sequence[Task]) -> list[Task]:
+    """Return the tasks that the run uses, once they are validated and have their environments."""
     begun = bool(journal_paths(Path(config.out)))
     if validates(config):
         tasks = _valid(config, tasks, begun)
@@ -37,6 +38,7 @@ def admit(config: Config, tasks: Sequence[Task]) -> list[Task]:
 
 
 def _valid(config: Config, tasks: Sequence[Task], begun: bool) -> list[Task]:
+    """Return the tasks that pass validation. A run that has begun reuses its stored results."""
     path, found = Path(config.out, "validation.json"), list[Validity]()
     if begun and path.exists():
         found = read_json(path, Listing[Validity]).tasks
@@ -53,6 +55,7 @@ def _valid(config: Config, tasks: Sequence[Task], begun: bool) -> list[Task]:
 
 
 def _record_environments(config: Config, tasks: Sequence[Task], begun: bool) -> None:
+    """Prepare and record each task's environment, and refuse to resume if one has changed."""
     path = Path(config.out, "environments.json")
     found = sorted(where_they_run(config, tasks, _prepared), key=str)
     if failed := [each for each in found if each.error]:
@@ -72,6 +75,7 @@ def _record_environments(config: Config, tasks: Sequence[Task], begun: bool) -> 
 def where_they_run[Line](
     config: Config, tasks: Sequence[Task], work: Callable[[Config, Sequence[Task]], list[Line]]
 ) -> list[Line]:
+    """Run `work` on the tasks, here or on each task's home node, and return all of its results."""
     if config.runtime == "local":
         return work(config, tasks)
 

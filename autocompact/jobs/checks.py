@@ -1,4 +1,4 @@
-"""What can be checked without loading a model or reaching a server."""
+"""Checks of a recipe that need neither a loaded model nor a server."""
 
 import shutil
 from collections.abc import Collection, Sequence
@@ -22,11 +22,12 @@ from autocompact.rl.samples import load_loss
 from autocompact.tasks.sources import find_source
 from autocompact.utils.files import find, find_model
 
-_NESTED_EXTRAS = ["train", "ray", "gpu"]  # Each includes those before it.
+_NESTED_EXTRAS = ["train", "ray", "gpu"]  # Each extra includes those before it.
 
 
 def check_recipe(jobs: Sequence[Job], dry_run: bool = False) -> None:
-    coming: set[Path] = set()  # What earlier stages will have written.
+    """Raise UserError for the first setting of any job that cannot work."""
+    coming: set[Path] = set()  # The paths that earlier stages will have written.
     for job in jobs:
         for config in job.configs:
             absent = {Path(config.policy.model)} if dry_run and is_elsewhere(config) else set()
@@ -35,12 +36,16 @@ def check_recipe(jobs: Sequence[Job], dry_run: bool = False) -> None:
 
 
 def is_elsewhere(config: Config) -> bool:
-    """The model's folder is on the cluster, and not on the machine that plans the run."""
+    """Return whether the model's folder is missing here, and `policy.base` can stand in for it.
+
+    That is so when the model is on the cluster, and another machine plans the run.
+    """
     model = Path(config.policy.model)
     return bool(config.policy.base) and model.is_absolute() and not model.exists()
 
 
 def check_installed(jobs: Sequence[Job]) -> None:
+    """Raise UserError if a job needs a library or a program that is not installed."""
     configs = [config for job in jobs for config in job.configs]
     require({module: extra for config in configs for module, extra in _needs(config).items()})
     for config in configs:
@@ -52,6 +57,7 @@ def check_installed(jobs: Sequence[Job]) -> None:
 
 
 def require(needs: dict[str, str]) -> None:
+    """Raise UserError if a module is missing. `needs` maps each to the extra that installs it."""
     if missing := [module for module in needs if not find_spec(module)]:
         extras = {needs[module] for module in missing}
         nested = [name for name in _NESTED_EXTRAS if name in extras]
@@ -66,7 +72,7 @@ def _how_to_install(extra: str) -> str:
 
 
 def _needs(config: Config) -> dict[str, str]:
-    """The modules that the job imports, each with the extra that brings it."""
+    """Return the modules that the job imports, each with the extra that installs it."""
     trains, on_ray, needs = config.job in ("sft", "grpo", "pretrain"), config.runtime == "ray", {}
     if trains or "local" in (
         policy.backend for policy in (config.policy, *_helpers(config).values())
@@ -86,13 +92,14 @@ def _needs(config: Config) -> dict[str, str]:
 
 
 def _helpers(config: Config) -> dict[str, HelperConfig]:
-    """Those that the job uses, and that have a model of their own."""
+    """Return the helpers (compressor, optimizer) that are used and have their own model."""
     used = {"compressor": config.compressor} if config.context.may_compress else {}
     used |= {"optimizer": config.optimizer} if config.job == "optimize" else {}
     return {name: helper for name, helper in used.items() if helper.model or helper.url}
 
 
 def _serves(config: Config) -> bool:
+    """Return whether the job starts vLLM itself, to serve fixed weights."""
     policy = config.policy
     return (
         config.job not in ("sft", "grpo", "pretrain") and policy.backend == "vllm" and policy.in_job

@@ -1,4 +1,4 @@
-"""Checks every node, and then one short rollout, before GPU-hours are spent."""
+"""`autocompact doctor`: checks every node, and then a short rollout, before GPU-hours are spent."""
 
 import asyncio
 import platform
@@ -36,11 +36,14 @@ if TYPE_CHECKING:
     from autocompact.trainer.runtime import Runtime
 
 _CUDA_13_DRIVER = 580
-_GOLD_TRIES = 3  # Some tasks are unsound on any node.
+_GOLD_TRIES = 3  # Try several tasks, as some gold patches fail on every node.
+_EPISODES = 8  # The trial rollout has this many, so that several replicas take part.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, on one node or on "all"."""
+
     place: str
     check: str
     passed: bool
@@ -49,16 +52,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Visit:
-    """What one node is asked to show."""
+    """What the doctor checks on one node."""
 
     name: str
     versions: dict[str, str]
     has_gpus: bool
-    tasks: Sequence[Task]  # Empty where it runs no episodes.
+    tasks: Sequence[Task]  # It is empty if the node runs no episodes.
     needs_sandbox: bool
 
 
 def examine(config: Config) -> Iterator[Finding]:
+    """Yield the findings of every node, and then, for GRPO, that of a trial rollout."""
     tasks = load_tasks(config.tasks) if config.tasks.source else []
     scratch = Path(config.out, f".doctor-{secrets.token_hex(4)}")
     scratch.mkdir(parents=True)
@@ -89,7 +93,7 @@ def _on_ray(config: Config, tasks: Sequence[Task]) -> list[Finding]:
     for node in nodes:
         own = [task for task in tasks if node in hosts and by_preference(hosts, task)[0] == node]
         own = own or list(tasks[: node in hosts])
-        # A head or a GPU node may well have no sandbox. Any other has no other purpose.
+        # A head or a GPU node may lack a sandbox. Any other node exists only to run them.
         needed = bool(wanted) or not node.resources & {"GPU", "node:__internal_head__"}
         asked = Visit(node.name, _versions(), "GPU" in node.resources, own, needed)
         started[node.name] = node.start(visit, config, asked)
@@ -107,6 +111,7 @@ def _on_ray(config: Config, tasks: Sequence[Task]) -> list[Finding]:
 
 
 def visit(config: Config, asked: Visit) -> list[Finding]:
+    """Check this node's versions, storage, GPUs and sandbox, and grade a gold patch on it."""
     check = partial(_finding, asked.name)
     findings = [
         check("versions", partial(_check_versions, config, asked.versions)),
@@ -126,6 +131,7 @@ def visit(config: Config, asked: Visit) -> list[Finding]:
 
 
 def _finding(place: str, check: str, work: Callable[[], str]) -> Finding:
+    """Run one check, which returns its detail if it passes and raises an error if it fails."""
     try:
         return Finding(place, check, True, work())
     except (UserError, InfrastructureError, OSError) as error:
@@ -185,10 +191,8 @@ def _grade(config: Config, tasks: Sequence[Task]) -> str:
     raise UserError(f"it does not resolve {task.id}: {grade.output[-300:]}")
 
 
-_EPISODES = 8  # So that several replicas take part.
-
-
 def trial_rollout(config: Config, tasks: Sequence[Task]) -> str:
+    """Sample a few short episodes, and check that the learner's log-probabilities agree."""
     from autocompact.jobs.grpo import start_runtime
 
     config = replace(config, limits=replace(config.limits, steps=2))
@@ -200,6 +204,7 @@ def trial_rollout(config: Config, tasks: Sequence[Task]) -> str:
 
 
 async def _gap(config: Config, task: Task, runtime: Runtime) -> float:
+    """Return the mean absolute log-ratio of the learner to the sampler, on fresh episodes."""
     try:
         await runtime.publish(0)
         attempts = [Attempt("trial", task.id, task, n, n) for n in range(_EPISODES)]

@@ -29,7 +29,7 @@ from autocompact.utils.hashing import derive_seed
 from autocompact.utils.stopping import run_loop
 
 log = logging.getLogger(__name__)
-type Run = Callable[[Attempt], Awaitable[Episode]]
+type Run = Callable[[Attempt], Awaitable[Episode]]  # A function that runs one episode.
 
 _ERRORS_IN_A_ROW = 32
 
@@ -42,13 +42,13 @@ def begin(job: Job, tasks: Sequence[Task]) -> list[Task]:
 
 
 def attempts_of(arm: str, config: Config, tasks: Sequence[Task]) -> Iterator[Attempt]:
-    """Yield each task's repeats. The arm is no part of the seed, so that arms are paired."""
+    """Yield each task's repeats. The seed does not depend on the arm, so that arms are paired."""
     for repeat, task in product(range(config.repeats), tasks):
         yield Attempt(arm, task.id, task, repeat, derive_seed(config.seed, task.id, repeat))
 
 
 class Attempts:
-    """Runs those that have no grade yet."""
+    """Runs those of a list of episodes that have no final grade yet."""
 
     def __init__(self, name: str, config: Config, attempts: Iterable[Attempt]) -> None:
         self._name, self._config = name, config
@@ -65,7 +65,10 @@ class Attempts:
         self._total = len(self._left) + self._counts.total()
 
     def run(self, judged: bool = False) -> None:
-        """The model loads before the event loop starts, so that Ctrl-C can interrupt that."""
+        """Run the episodes, under the judge if `judged`, and then retry errors that may pass.
+
+        The model loads before the event loop starts, so that Ctrl-C can interrupt the loading.
+        """
         if not self._left:
             return
         config, closing = self._config, AsyncExitStack()
@@ -101,6 +104,7 @@ class Attempts:
             run_loop(run_all())
 
     async def _run_one(self, run: Run, attempt: Attempt) -> None:
+        """Run and count one episode, and stop the job if too many fail in a row."""
         is_new = not journal_path(Path(self._config.out), attempt.id).exists()
         episode = await run(attempt)
         self._counts[episode.outcome] += 1
@@ -110,7 +114,7 @@ class Attempts:
             return
         self._latest_error = f"{attempt.id}: {failure.cause}"
         self._may_pass += [] if failure.final else [attempt]
-        # Earlier errors are retried side by side, which says nothing of the job as a whole.
+        # Count only new episodes: earlier errors are retried together, and may well fail together.
         self._errors_in_a_row += is_new
         if self._errors_in_a_row >= _ERRORS_IN_A_ROW:
             raise Stopped(f"{_ERRORS_IN_A_ROW} episodes in a row failed. {self._latest_error}")
@@ -131,7 +135,7 @@ class Attempts:
 def _start(
     config: Config, task: Task, reviewer: Reviewer | None, closing: AsyncExitStack
 ) -> tuple[Run, int]:
-    """What runs an episode, and how many it takes at once."""
+    """Start the runtime. Return a function that runs an episode, and how many may run at once."""
     mode = mode_of(config)
     if config.runtime == "local":
         policy = load_policy(config)

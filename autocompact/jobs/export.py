@@ -18,9 +18,10 @@ from autocompact.utils.results import atomic_folder, damage_in
 
 
 def export_checkpoint(source: Path, output: Path, base: str | None = None) -> Path:
-    """`source` is a checkpoint, or a run, whose newest is taken. Gives the checkpoint.
+    """Write a checkpoint as a model folder, and return the checkpoint's path.
 
-    `base` is where the run's starting model is now, if that has moved.
+    `source` is a checkpoint, or a run, whose newest checkpoint is taken. `base` is the new place of
+    the run's starting model, if that has moved.
     """
     checkpoint = (saved_checkpoints(source) or [source])[-1].absolute()
     if not (checkpoint / "learner.json").is_file():
@@ -31,7 +32,7 @@ def export_checkpoint(source: Path, output: Path, base: str | None = None) -> Pa
         raise UserError(f"{checkpoint / name} is damaged: export another checkpoint")
     run = checkpoint.parent.parent
     if checkpoint.parent.name != "checkpoints" or not (run / "manifest.json").exists():
-        run = checkpoint  # It has a copy of what is needed.
+        run = checkpoint  # A checkpoint has its own copies of the manifest and the lineage.
     manifest = read_manifest(run)
     config, [recorded] = manifest.settings(), manifest.identity.values()
     config.policy.model = base or config.policy.model

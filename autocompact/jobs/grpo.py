@@ -1,4 +1,9 @@
-"""`job=grpo`: reinforcement learning on the tasks' outcomes. `trainer/grpo.py` has the loop."""
+"""`job=grpo`: reinforcement learning on the tasks' outcomes.
+
+`run` settles the tasks, finds the checkpoint to resume from, and starts a runtime, which holds the
+sampler and the learner. It hands these to the loop in `trainer/grpo.py`, whose docstring walks
+through one step, and saves the model when the loop ends.
+"""
 
 import json
 from collections.abc import Sequence

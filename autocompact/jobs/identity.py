@@ -1,4 +1,4 @@
-"""What must stay the same for a run to be resumed."""
+"""A run's identity: the settings and files that must stay the same for it to be resumed."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,10 +25,11 @@ _SECTIONS = {
     "sft": ("sft",),
     "pretrain": ("pretrain",),
 }
-# A run may be made longer, and measured anew. The examples count by their content.
+# These keys may change, so that a run can be made longer or measured anew. SFT's examples are
+# identified by their content, and not by the keys that select them.
 _FREE = (
-    "limits.test_seconds",  # A higher one grades again what timed out.
-    *("context.guideline", "context.rubric", "optimize.prompts"),  # These count by content too.
+    "limits.test_seconds",  # A higher limit regrades the patches that timed out.
+    *("context.guideline", "context.rubric", "optimize.prompts"),  # Their contents are hashed.
     *(
         f"grpo.{key}"
         for key in "steps max_tokens eval_every max_gap max_error_rate stall_seconds".split()
@@ -39,7 +40,11 @@ _SAMPLE_BYTES = 1 << 20
 
 
 def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
-    """Files count by content, so a run may be moved. Speed, addresses and prices are free."""
+    """Return the values that must not change when the run is resumed, by key.
+
+    Files are identified by their content, so a run may be moved. Keys for speed and addresses are
+    left out, and so are prices, unless they affect the episodes or the rewards.
+    """
     found: dict[str, Any] = {
         f"{section}.{key}": value
         for section in _SECTIONS[config.job]
@@ -60,7 +65,7 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
         found["evaluation.network"] = config.evaluation.network
     if config.job == "optimize":
         found |= _helper("optimizer", config.optimizer)
-    if config.limits.usd or config.context.tail_guard or config.grpo.cost_weight:  # They count.
+    if config.limits.usd or config.context.tail_guard or config.grpo.cost_weight:
         both = config.prices, config.compressor_prices
         found["prices"] = [[prices.input, prices.cached_rate, prices.output] for prices in both]
     if tasks:
@@ -80,7 +85,7 @@ def identity(config: Config, tasks: Sequence[Task] = ()) -> dict[str, Any]:
 def record_run(
     config: Config, identities: dict[str, dict[str, Any]], arms: Mapping[str, Config] | None = None
 ) -> None:
-    """Write the run's manifest, or refuse to go on with a run that was begun otherwise."""
+    """Write the run's manifest, or refuse to resume a run that has another identity."""
     by_protocol = config.job == "collect" and config.judge.kind != "rules"
     protocol = load_protocol(config).text if by_protocol else None
     record_manifest(Path(config.out), config, identities, arms, protocol)
@@ -100,7 +105,11 @@ def _by_content(found: dict[str, Any]) -> dict[str, Any]:
 
 
 def _placeless(tasks: Sequence[Task], config: Config) -> Sequence[Task]:
-    """A corpus counts by its listing, so that it may be moved. Edition 1 counted its path too."""
+    """Return the tasks without their corpus's path, so that a corpus may be moved.
+
+    Its listing identifies it. Runs of edition 1 (the first version of the defaults) hashed the path
+    too, and still do.
+    """
     if config.edition == 1:
         return tasks
     nowhere = InlineFiles({})
@@ -152,7 +161,10 @@ def _judge(config: Config) -> dict[str, Any]:
 
 
 def model_identity(name: str | None) -> str | None:
-    """A folder counts by each file's size and ends, since reading all weights takes minutes."""
+    """Return a model's name, or for a folder a hash of its files.
+
+    Only each file's name, size and two ends are hashed, as reading all the weights takes minutes.
+    """
     if not name or not (folder := Path(find_model(name))).is_dir():
         return name
     samples = []

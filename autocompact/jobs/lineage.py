@@ -19,6 +19,8 @@ NAME = "lineage.json"  # In a training run's folder, and in each model that come
 
 
 class Lineage(Struct):
+    """The names of a model's ancestors, and the tasks that it or they were trained on."""
+
     format: int = FORMAT_VERSION
     models: set[str] = set()
     tasks: set[str] = set()  # Their ids, in lower case.
@@ -48,6 +50,7 @@ def record_lineage(config: Config, tasks: Iterable[str], contents: Iterable[str]
 
 
 def write_lineage(run: Path, model: Path) -> None:
+    """Write the run's lineage into a model's folder."""
     write_json(model / NAME, _of_run(run))
 
 
@@ -75,7 +78,7 @@ def _is_snapshot(folder: Path) -> bool:
 
 
 class _Card(Struct, forbid_unknown_fields=True):
-    """A file in configs/sampling/."""
+    """The sampling settings that a model's makers recommend: a file in configs/sampling/."""
 
     models: str
     temperature: float
@@ -84,7 +87,10 @@ class _Card(Struct, forbid_unknown_fields=True):
 
 
 def apply_model_cards(configs: Sequence[Config]) -> None:
-    """Fill the sampling that `policy.model_card` asks for. The configs are in running order."""
+    """Fill in the recommended sampling settings wherever `policy.model_card` asks for them.
+
+    The configs must be in running order, as a stage's model takes the card of its origin.
+    """
     origins: dict[Path, PolicyConfig] = {}  # A stage's model may not exist yet.
     for config in configs:
         policy = config.policy

@@ -1,4 +1,8 @@
-"""ACON's two steps: a guideline that loses less (UT), and from it one that writes less (CO)."""
+"""`job=optimize`: improves a compression guideline by ACON's two steps.
+
+The first step (UT, for utility) finds a guideline that loses less. The second (CO, for compression)
+starts from that one, and finds a guideline that writes less.
+"""
 
 import logging
 from collections import defaultdict
@@ -32,7 +36,7 @@ from autocompact.utils.hashing import digest
 from autocompact.utils.results import write_result
 
 log = logging.getLogger(__name__)
-type Episodes = dict[str, list[Episode]]  # The graded ones, by task.
+type Episodes = dict[str, list[Episode]]  # The graded episodes of each task.
 
 
 def run(job: Job, tasks: Sequence[Task]) -> None:
@@ -44,6 +48,8 @@ def run(job: Job, tasks: Sequence[Task]) -> None:
 
 
 class _Optimization:
+    """One run of both steps. Its evaluations and answers are stored, so that it can resume."""
+
     def __init__(self, config: Config, tasks: Sequence[Task]) -> None:
         self._config, self._run, self._tasks = config, Path(config.out), tasks
         self._optimizer, self._say = Optimizer(config), load_instructions(config)
@@ -79,7 +85,11 @@ class _Optimization:
     def _step(
         self, name: str, start: GuidelineFile, questions: dict[str, Any], study: str, rewrite: str
     ) -> GuidelineFile:
-        """Candidates compete on the tasks that were studied. With none, the guideline stays."""
+        """Study the episodes, propose new guidelines, and write and return the best one.
+
+        The candidates compete on the tasks that were studied. With none to study, the guideline
+        stays.
+        """
         settings, part = self._config.optimize, self._config.context.compress
         studied = sorted(questions, key=digest)[: settings.episodes]
         chosen, self._record[name] = getattr(start, part), {"tasks": studied}
@@ -100,7 +110,7 @@ class _Optimization:
     def _best(
         self, name: str, start: GuidelineFile, candidates: dict[str, str], ids: list[str]
     ) -> str:
-        """The most solved, and among equals the one whose agent reads the least."""
+        """Return the candidate that solves the most, and among equals has the agent read least."""
         (folder := self._run / "candidates").mkdir(exist_ok=True)
         paths = {arm: folder / f"{name}.{arm}.yaml" for arm in candidates}
         for arm, text in candidates.items():
@@ -127,7 +137,10 @@ class _Optimization:
         return guideline
 
     def _evaluate(self, name: str, tasks: Sequence[Task], arms: dict[str, str | None]) -> None:
-        """Once it has ended it is not run again, even for its errors: later steps rest on it."""
+        """Evaluate each arm's guideline, where None means no compression.
+
+        A finished evaluation is not run again, even for its errors, as later steps depend on it.
+        """
         if (mark := self._run / name / ".finished").exists():
             return
         config = replace(
@@ -159,5 +172,5 @@ def _won(episodes: Sequence[Episode]) -> Episode | None:
 
 
 def _lost(episodes: Sequence[Episode]) -> Episode | None:
-    """Where nothing was compressed, no guideline can be at fault."""
+    """Return a failed episode that was compressed, as only there can a guideline be at fault."""
     return next((e for e in episodes if not e.reward and e.compacted), None)

@@ -18,10 +18,12 @@ from autocompact.utils.files import find, read_json, read_settings, write_json
 from autocompact.utils.hashing import derive_seed
 from autocompact.utils.stopping import run_loop
 
-type Question = Callable[[Helper], str]
+type Question = Callable[[Helper], str]  # It makes a question's text fit the model's window.
 
 
 class Instructions(Struct, forbid_unknown_fields=True):
+    """The optimizer's prompts: two for the utility step, and two for the compression step."""
+
     diagnose: str
     improve: str
     find_unused: str
@@ -29,26 +31,32 @@ class Instructions(Struct, forbid_unknown_fields=True):
 
 
 class Answer(Struct):
+    """One stored reply of the optimizer, with its cost."""
+
     text: str
     usd: float
     format: int = FORMAT_VERSION
 
 
 def load_instructions(config: Config) -> Instructions:
+    """Read the prompts that `optimize.prompts` names."""
     return read_settings(find(config.optimize.prompts, "configs/optimizer", ".yaml"), Instructions)
 
 
 class Optimizer:
+    """Puts questions to the optimizer model, and stores its answers in the run folder."""
+
     def __init__(self, config: Config) -> None:
         self._config, self._folder = config, Path(config.out, "optimizer")
         self._prices = config.optimizer.prices if config.optimizer.prices.are_set else config.prices
 
     @property
     def spent_usd(self) -> float:
+        """The cost of all stored answers."""
         return sum(read_json(path, Answer).usd for path in self._folder.glob("*.json"))
 
     def ask(self, instructions: str, questions: dict[str, Question]) -> list[str]:
-        """Each question has a name, under which its answer is stored."""
+        """Return the answer to each named question, asking only those with no stored answer."""
         self._folder.mkdir(exist_ok=True)
         paths = {name: self._folder / f"{name}.json" for name in questions}
         if left := {name: questions[name] for name, path in paths.items() if not path.exists()}:
@@ -56,7 +64,7 @@ class Optimizer:
         return [read_json(path, Answer).text for path in paths.values()]
 
     def _answer(self, instructions: str, questions: dict[str, Question]) -> None:
-        """The model is loaded for these alone, as the policy may need the same GPUs next."""
+        """Load the model, store its answers, and close it, as the policy may need its GPUs."""
         config = self._config
         own, settings = load_helper(config, config.optimizer, "optimizer")
         model = own or load_policy(config)
@@ -91,6 +99,7 @@ class Optimizer:
 
 
 def about_episodes(**episodes: Episode | None) -> Question:
+    """Return a question that shows a task and its episodes, each tagged with its keyword."""
     shown = {tag: episode for tag, episode in episodes.items() if episode}
 
     def question(helper: Helper) -> str:
@@ -103,6 +112,8 @@ def about_episodes(**episodes: Episode | None) -> Question:
 
 
 def about_guideline(guideline: str, findings: Sequence[str], number: int, count: int) -> Question:
+    """Return a question that shows a guideline and the findings, and asks for one proposal."""
+
     def question(helper: Helper) -> str:
         listed = "\n\n".join(helper.clip(text, 0.7 / len(findings)) for text in findings)
         # An endpoint may ignore seeds, or sample greedily, and the proposals must still differ.
@@ -113,6 +124,7 @@ def about_guideline(guideline: str, findings: Sequence[str], number: int, count:
 
 
 def proposed(answer: str) -> str:
+    """Return the last guideline that an answer holds in tags, or else the whole answer."""
     found = re.findall(r"<guideline>(.*?)</guideline>", answer, re.DOTALL)
     return (found[-1].strip() if found else "") or answer
 
@@ -122,7 +134,7 @@ def _tagged(parts: dict[str, str]) -> str:
 
 
 def _course(episode: Episode) -> str:
-    """Each turn in full, and after it what a compression put in the place of the earlier ones."""
+    """Return an episode's transcript, with each compression's text after the turns it replaced."""
     latest = {turn[0]: place for place, turn in enumerate(episode.history)}
     turns = [as_text(turn) for turn in episode.history]
     for rewrite in episode.rewrites:

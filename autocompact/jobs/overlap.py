@@ -14,7 +14,7 @@ from autocompact.tasks.task import Task
 
 type Named = tuple[str, list[Task]]
 
-# SWE-bench Verified's repositories. Examples that name none of them are spared its download.
+# SWE-bench Verified's repositories. That set is downloaded only if an example names one of them.
 _VERIFIED = re.compile(
     r"(astropy__astropy|django__django|matplotlib__matplotlib|mwaskom__seaborn|pallets__flask"
     r"|psf__requests|pydata__xarray|pylint-dev__pylint|pytest-dev__pytest|sphinx-doc__sphinx"
@@ -53,10 +53,12 @@ def check_unseen(config: Config, policy: PolicyConfig, tasks: Sequence[Task]) ->
 
 
 def _learns(config: Config) -> bool:
+    """Return whether the job trains on its tasks, or makes training data from them."""
     return config.job != "evaluate" or config.evaluation.pairs
 
 
 def _check_examples(config: Config, evaluated: Sequence[Named]) -> None:
+    """Refuse SFT examples that come from an evaluated or held-out task."""
     names: set[str] = set()
     with suppress(UserError):  # The job itself reports a file that it cannot read.
         names = named_tasks(find_examples(config.sft.data))
@@ -69,6 +71,7 @@ def _check_examples(config: Config, evaluated: Sequence[Named]) -> None:
 
 
 def _held_out(config: Config, names: Collection[str]) -> Iterator[Named]:
+    """Yield the held-out sets against which examples of these tasks must be checked."""
     suspects = [name for name in names if _VERIFIED.fullmatch(name)]
     for source in dict.fromkeys([*config.tasks.held_out, *["swe_bench_verified"] * bool(suspects)]):
         try:

@@ -16,7 +16,11 @@ _LENGTHS = ((20_000, 2_000), (40_000, 2_000), (80_000, 1_000), (4_000, 2_000))
 def payback_table(
     overrides: Sequence[str], length: int | None, summary: int | None, kept: int, verdict: int
 ) -> list[list[str]]:
-    """A verdict of 0 tokens means that there is no probe."""
+    """Return a table of the calls needed to pay back, for each set of prices and lengths.
+
+    `verdict` is the length of the reply to a probe, which asks the model whether to compact. With 0
+    there is no probe.
+    """
     if (length is None) != (summary is None):
         raise UserError("give both --length and --summary, or neither")
     if not all(0 <= tokens <= 10**9 for tokens in (length or 0, summary or 0, kept, verdict)):

@@ -1,4 +1,4 @@
-"""What a job will ask of its machines, in words. One that cannot fit is refused."""
+"""Describes what each job will need from its machines, and refuses one that cannot fit."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +28,7 @@ def dry_run(jobs: Sequence[Job]) -> str:
 
 
 def plan_recipe(jobs: Sequence[Job]) -> list[str]:
+    """Return the plan of every job as sentences, or raise UserError if one cannot fit."""
     lines, origins = [], dict[Path, str]()  # A model yet to be trained has its origin's shape.
     for config in (config for job in jobs for config in job.arms.values()):
         model = origins.get(Path(config.policy.model), config.policy.model)
@@ -58,6 +59,7 @@ def _plan(config: Config, model: str) -> list[str]:
 
 
 def _learner(config: Config, shape: Shape) -> list[str]:
+    """Describe the learner's memory and checkpoints, or refuse a learner that cannot fit."""
     cluster, sft = config.cluster, config.job == "sft"
     tokens = (sft and config.sft.max_tokens) or config.context.window
     memory = sizing.learner_memory(config.learner, cluster, shape, tokens, bool(config.grpo.kl))
@@ -85,6 +87,7 @@ def _learner(config: Config, shape: Shape) -> list[str]:
 
 
 def _replicas(config: Config, shape: Shape) -> tuple[str, int]:
+    """Return a description of the replicas, and the tokens that all their KV caches hold."""
     cluster, each = config.cluster, config.cluster.tensor_parallel
     count = cluster.sampler_nodes * cluster.sampler_gpus // each if config.runtime == "ray" else 1
     if shape.num_attention_heads % each:
@@ -105,6 +108,7 @@ def _replicas(config: Config, shape: Shape) -> tuple[str, int]:
 
 
 def _sandboxes(config: Config, kv_tokens: int | None) -> list[str]:
+    """Describe how many sandboxes run at once, what limits that, and what they need."""
     (tasks, images), sandbox, grpo = count_tasks(config.tasks), config.sandbox, config.grpo
     workers = config.cluster.episode_workers if config.runtime == "ray" else 1
     bounds = {"concurrency": workers * config.concurrency, "the tasks": tasks * config.repeats}

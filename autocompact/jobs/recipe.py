@@ -53,18 +53,24 @@ _TASK_COMMAND_KEYS = ("tasks", "grader", "sandbox", "images", "limits", "concurr
 
 @dataclass(frozen=True)
 class Job:
+    """One stage of a recipe, or the recipe's own job, with the settings of each of its arms.
+
+    An arm is a variant of the settings that runs on the same tasks. Only an evaluation has more
+    than one.
+    """
+
     config: Config
     arms: dict[str, Config]
 
     @property
     def configs(self) -> list[Config]:
-        """All settings under which it runs a policy."""
+        """Every set of settings under which the job runs a policy."""
         measures = self.config.job == "evaluate" and self.config.timing.after_steps
         return [*self.arms.values(), *([trunk_settings(self.config)] if measures else [])]
 
 
 def trunk_settings(config: Config) -> Config:
-    """For the episodes of a timing measurement."""
+    """Return the settings of a timing measurement's episodes, which may not choose to compact."""
     return replace(
         config,
         out=str(Path(config.out, FORKS)),
@@ -78,13 +84,14 @@ def trunk_settings(config: Config) -> Config:
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> list[Job]:
-    """The recipe's stages in their order, and then its own job."""
+    """Return the recipe's stages in their order, and then its own job."""
     return _load(path.name, read_recipe(path), overrides)
 
 
 def _load(
     name: str, recipe: Settings, overrides: Sequence[str], is_stored: bool = False
 ) -> list[Job]:
+    """Merge the recipe, its hardware preset and the overrides, and return the checked jobs."""
     words = [*map(read_override, overrides)]
     given = reduce(_merged, words, dict[str, Any]())
     hardware = given.get("hardware", recipe.get("hardware"))
@@ -122,7 +129,7 @@ def _load(
 
 
 def load_settings(source: str, overrides: Sequence[str]) -> Config:
-    """For the commands that take a task set and no recipe."""
+    """Return the settings for a command that takes a task set and no recipe."""
     for override in overrides:
         if not override.startswith(_TASK_COMMAND_KEYS) or override.startswith("tasks.source"):
             raise UserError(f"`{override}`: the keys here are {', '.join(_TASK_COMMAND_KEYS)}")
@@ -132,7 +139,7 @@ def load_settings(source: str, overrides: Sequence[str]) -> Config:
 
 
 def load_stored(config: Config, out: str, overrides: Sequence[str], repeats: int = 1) -> Job:
-    """A stored run's settings, for episodes of a new one in this process."""
+    """Return a job that runs new episodes in this process, with a stored run's settings."""
     plain = {
         "job": "evaluate",
         "runtime": "local",
@@ -145,6 +152,7 @@ def load_stored(config: Config, out: str, overrides: Sequence[str], repeats: int
 
 
 def load_prices(overrides: Sequence[str]) -> PricesConfig:
+    """Return the prices that these `prices.*` overrides give."""
     if others := [override for override in overrides if not override.startswith("prices")]:
         raise UserError(f"`{others[0]}`: the keys here are those of prices, such as prices.preset")
     return _load("settings", {}, overrides)[0].config.prices
@@ -184,19 +192,20 @@ def _typed(settings: dict[str, Any], place: str) -> Config:
 
 
 def _with_preset(prices: dict[str, Any]) -> dict[str, Any]:
+    """Return the prices with their preset's values filled in."""
     if not prices.get("preset"):
         return prices
     path = find(str(prices["preset"]), "configs/prices", ".yaml")
     preset = read_yaml(path, msgspec.inspect.type_info(PricesConfig))
     if not preset.keys() >= {"input", "output"}:
         raise UserError(f"{path} must set `input` and `output`")
-    if prices.keys() & {"input", "cached", "output"}:  # They are no longer the source's.
+    if prices.keys() & {"input", "cached", "output"}:  # The preset's source did not give these.
         preset |= {"source": "", "date": ""}
     return {**preset, **prices}
 
 
 def _check_names(value: Any, kind: msgspec.inspect.Type, place: str) -> Any:
-    """Refuses an unknown key or choice, with a hint. A choice may be in any letter case."""
+    """Refuse an unknown key or choice, with a hint. Return the value with lower-case choices."""
     if isinstance(kind, msgspec.inspect.LiteralType):
         if str(value).lower() not in kind.values or value is None:
             choices = ", ".join(map(str, kind.values))

@@ -1,4 +1,7 @@
-"""The grades that an evaluation needs beside its episodes' own: budget stops and gold patches."""
+"""The grades that an evaluation needs beside its episodes' own: budget stops and gold patches.
+
+A budget stop is the patch that an episode would have left, had it been stopped at a cost budget.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -28,13 +31,16 @@ log = logging.getLogger(__name__)
 
 
 def grade_the_rest(config: Config, tasks: Sequence[Task]) -> None:
-    """After the episodes, so that no GPU waits for it."""
+    """Grade the budget stops and the gold and empty patches.
+
+    This runs after the episodes, so that no GPU waits for it.
+    """
     if config.evaluation.budgets != () or config.evaluation.gold:
         update_task_list(Path(config.out), where_they_run(config, tasks, _grade_tasks))
 
 
 def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[ListedTask]:
-    """Return these tasks' lines of the task_list, with the gold and empty patches' verdicts."""
+    """Return these tasks' lines of the task list, with the gold and empty patches' verdicts."""
     run = Path(config.out)
     manifest = read_manifest(run)
     arms = {arm: manifest.settings(arm) for arm in manifest.identity}
@@ -55,7 +61,7 @@ def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[ListedTask]:
                 verdicts = found.resolved, found.official
                 journal.commit(Interim(calls, *verdicts, found.grader, found.timed_out))
         line = lines[task.id]
-        # One that failed is in `grades/`, and is run again only if a limit has changed.
+        # A failed gold patch is cached in `grades/`, and is rerun only if a limit has changed.
         needs_gold = wanted and task.gold_patch.strip() and not line.gold_passes
         if needs_gold and (found := await grade(task, task.gold_patch.encode())):
             line.gold_passes = found.official
@@ -72,6 +78,7 @@ def _grade_tasks(config: Config, tasks: Sequence[Task]) -> list[ListedTask]:
 def _ungraded(
     config: Config, arms: dict[str, Config], task: Task
 ) -> Iterator[tuple[Journal, int, bytes]]:
+    """Yield the journal, call count and patch of each of a task's stops that needs a grade."""
     for arm, settings in arms.items():
         budgets = budgets_of(Path(config.out), config.evaluation, settings)
         for repeat in range(config.repeats if budgets else 0):

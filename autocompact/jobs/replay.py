@@ -35,7 +35,10 @@ _NO_SLICE = {"repos": None, "start": 0, "stop": None, "sample": None, "part": "a
 def replay(
     run: Path, name: str, turn: int, compact: bool, overrides: Sequence[str]
 ) -> tuple[Path, list[Episode]]:
-    """The new folder, and its episodes. The first has the parent's seeds, unless `seed` is new."""
+    """Continue a stored episode from one of its turns, and return the new folder and episodes.
+
+    The first episode has the parent's seed, unless the overrides change `seed`.
+    """
     manifest, parent = read_manifest(run), find_episode(run, name)
     fork_entries(parent, parent.start, turn - 1)  # Refuses a wrong turn before a model loads.
     stored = manifest.settings(parent.start.arm)

@@ -71,7 +71,7 @@ def run_recipe(recipe: str, overrides: Sequence[str]) -> Report:
 
 
 def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
-    """Each job's tasks. A fault in the last stage shows before the first one starts."""
+    """Load and return each job's tasks, and check all stages before the first one starts."""
     origins: dict[Path, PolicyConfig] = {}  # A model yet to be trained has its origin's format.
     task_sets = [
         [] if job.config.job in ("sft", "pretrain") else load_tasks(job.config.tasks)
@@ -102,6 +102,7 @@ def _preflight(jobs: Sequence[Job]) -> list[list[Task]]:
 
 
 def _run(job: Job, tasks: list[Task]) -> None:
+    """Check the job's models for damage, join Ray if it is used, and run the job's module."""
     for folder in {Path(config.policy.model).expanduser() for config in job.configs}:
         if checksums(folder) and (name := damage_in(folder, may_be_edited=True)):
             raise UserError(
@@ -122,6 +123,7 @@ def _run(job: Job, tasks: list[Task]) -> None:
 
 
 def _report(config: Config) -> Report:
+    """Write the run's `summary.json` and `report.html`, and return the report."""
     run = Path(config.out)
     report = Report([run], run / "report.html")
     results, comparison = report.runs[0], report.comparison

@@ -14,8 +14,10 @@ from autocompact.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# A script may give these to several recipes. Unlike a cap or a length, they promise nothing.
+# An unused one of these keys gets only a warning, as a script may give them to several recipes.
+# Ignoring them is harmless, unlike ignoring a cap or a length.
 _ADDRESSES = {"model", "url", "api_key_env", "rules", "data"}
+# The jobs that use each section or key. Every job uses those that are not listed.
 _USERS = {
     ("judge", "continuation_turns"): {"collect", "grpo"},
     ("judge",): {"collect"},

@@ -32,6 +32,10 @@ from autocompact.trainer.learner import Learner, LocalLearner
 from autocompact.trainer.sft_data import load_sft_data
 from autocompact.utils.files import write_json
 
+log = logging.getLogger(__name__)
+
+ARM = "sft"  # The arm of the closing check's episodes.
+
 
 def run(job: Job, tasks: Sequence[Task]) -> None:
     """Train on `sft.data`, save the model, and measure how often it compacts on unseen tasks."""
@@ -67,13 +71,12 @@ def _learner(config: Config) -> Iterator[Learner]:
         yield learner
 
 
-log = logging.getLogger(__name__)
-
-ARM = "sft"
-
-
 def plan_check(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | None:
-    """Before training, so that a fault in it shows before any GPU time is spent."""
+    """Return the job and the tasks of the closing check, or None if there is none.
+
+    The closing check evaluates the trained model on a few unseen tasks. It is planned before
+    training, so that a fault in it shows before any GPU time is spent.
+    """
     try:
         return _plan(config, trained) if config.sft.check_tasks else None
     except UserError as error:
@@ -134,6 +137,9 @@ def _plan(config: Config, trained: Collection[str]) -> tuple[Job, list[Task]] | 
 
 
 def _collection_of(config: Config) -> Config | None:
-    """Its tasks, prompts and limits are the ones that the model was taught in."""
+    """Return the settings of the collection that made `sft.data`, or None if that is a file.
+
+    Its tasks, prompts and limits are the ones that the model is taught with.
+    """
     run = Path(config.sft.data).expanduser()
     return read_manifest(run).settings() if run.is_dir() else None

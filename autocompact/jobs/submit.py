@@ -17,7 +17,10 @@ MOST_BYTES = 100 * 2**20
 
 
 def submit(recipe: str, overrides: Sequence[str], address: str | None) -> str:
-    """Gives the job's id. The job gets no environment variable of ours."""
+    """Upload the current folder, submit the recipe as a Ray job, and return the job's id.
+
+    None of this process's environment variables are passed to the job.
+    """
     from ray.job_submission import JobSubmissionClient
 
     with tempfile.TemporaryDirectory() as staging:
@@ -37,6 +40,7 @@ def submit(recipe: str, overrides: Sequence[str], address: str | None) -> str:
 
 
 def stage(folder: Path, target: Path) -> None:
+    """Copy the files that are to be uploaded to `target`, or refuse if they are too large."""
     sizes = {path: (folder / path).stat().st_size for path in _wanted(folder)}
     if sum(sizes.values()) > MOST_BYTES:
         parts = Counter[str]()
@@ -53,6 +57,7 @@ def stage(folder: Path, target: Path) -> None:
 
 
 def _wanted(folder: Path) -> Iterator[Path]:
+    """Yield the folder's files, except ignored ones, run folders and links that lead outside."""
     lists = folder / ".gitignore", folder / ".rayignore", BUNDLED / ".rayignore"
     lines = [line for path in lists if path.is_file() for line in read_text(path).splitlines()]
     ignored = GitIgnoreSpec.from_lines(lines).match_file

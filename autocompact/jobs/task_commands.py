@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def list_tasks(config: Config) -> None:
+    """Print each task's image, test command and log parser."""
     for task in load_tasks(config.tasks):
         image = image_of(task.repository)
         line = {"instance_id": task.id, "image": image and image.name}
@@ -34,6 +35,7 @@ def list_tasks(config: Config) -> None:
 
 
 def run_prepare(config: Config) -> None:
+    """Pull or build each task's environment, and raise UserError if any fails."""
     tasks, failed = load_tasks(config.tasks), []
     for prepared in prepare_all(_sandboxes(config, tasks), tasks, config.images.parallel):
         _print(prepared)
@@ -43,6 +45,7 @@ def run_prepare(config: Config) -> None:
 
 
 def run_validate(config: Config, output: Path | None, shows_log: bool = False) -> None:
+    """Validate each task, and write those that are kept to `output` as a task set."""
     if output and (output.suffix.lower() not in (".yaml", ".yml") or not output.parent.is_dir()):
         raise UserError(f"--output must be a .yaml file in a folder that exists, not {output}")
     source = Path(config.tasks.source).expanduser()
@@ -70,6 +73,7 @@ def run_validate(config: Config, output: Path | None, shows_log: bool = False) -
 
 
 def run_grade(config: Config, predictions: str, shows_log: bool = False) -> None:
+    """Grade each predicted patch by its task's tests, and print the outcome."""
     patches = read_predictions(predictions, tasks := load_tasks(config.tasks), config.tasks)
     tasks = [task for task in tasks if task.id in patches]
     sandboxes = _sandboxes(config, tasks)

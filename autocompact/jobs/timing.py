@@ -1,4 +1,9 @@
-"""The timing measurement: episodes that never choose to compact, forked both ways at set steps."""
+"""The timing measurement, which finds what it is worth to compact at a given step.
+
+A trunk is an episode that may not choose to compact. At each step in `timing.after_steps`, called a
+point, it is forked in two ways: one compacts there, and the other goes on. Each way is continued
+several times.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -33,6 +38,7 @@ type Ways = list[list[Attempt]]  # A point's continuations, for each of `_WAYS`.
 
 
 def measure_timing(config: Config, tasks: Sequence[Task]) -> None:
+    """Run the trunks' forks, and write their results and the SFT examples that they give."""
     run = Path(config.out)
     held = trunk_settings(config)
     planned = _trunks(config, tasks)
@@ -55,7 +61,7 @@ def measure_timing(config: Config, tasks: Sequence[Task]) -> None:
 
 
 def _trunks(config: Config, tasks: Sequence[Task]) -> Iterator[tuple[Episode, list[Ways]]]:
-    """The graded ones, one at a time, each with the forks at its points."""
+    """Yield each graded trunk, with the forks at each of its points."""
     for task, repeat in ((task, repeat) for repeat in range(config.repeats) for task in tasks):
         path = journal_path(Path(config.out, FORKS), episode_id(TRUNK, task.id, repeat))
         if (episode := read_episode(path, skim=True)) and episode.grade:
@@ -66,6 +72,7 @@ def _trunks(config: Config, tasks: Sequence[Task]) -> Iterator[tuple[Episode, li
 
 
 def _ways(config: Config, task: Task, trunk: Episode, path: Path, calls: int) -> Ways:
+    """Return the attempts of both ways, for the point after `calls` model calls of a trunk."""
     name = f"{task.id}.{trunk.start.member}.{calls + 1}"
     return [
         [
@@ -77,7 +84,10 @@ def _ways(config: Config, task: Task, trunk: Episode, path: Path, calls: int) ->
 
 
 def _point(config: Config, trunk: Episode, ways: Ways, examples: BinaryIO) -> Point | None:
-    """None if a continuation is an error. The better way, if there is one, becomes an example."""
+    """Return a point's results, or None if one of its continuations is an error.
+
+    If one way is clearly better, an example of it is written to `examples`.
+    """
     stored = [[read_episode(journal_path(Path(config.out), a.id)) for a in way] for way in ways]
     forks = [[episode for episode in way if episode and episode.grade] for way in stored]
     if [*map(len, forks)] != [*map(len, ways)]:
@@ -100,7 +110,7 @@ def _solved(episode: Episode) -> bool:
 
 
 def _examples(fork: Episode, calls: int) -> Iterator[Example]:
-    """Trains the one reply at the point: the call, or the action in its place."""
+    """Yield an example that trains only the reply at the point: `compact()`, or the action."""
     for choice in fork.exchanges[calls : calls + 1]:
         if choice.call.purpose == "action" and not reply_fault(choice):
             whole = next(s for s in split_exchanges(fork) if any(e is choice for e in s))

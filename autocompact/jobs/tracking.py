@@ -17,7 +17,7 @@ from autocompact.utils.files import write_atomically
 
 
 def start_wandb(config: Config) -> Any:
-    """A resumed job goes on in the same W&B run."""
+    """Start the job's W&B run. A resumed job continues the same one."""
     import wandb
 
     settings, folder = config.wandb, Path(config.out)
@@ -40,6 +40,7 @@ def start_wandb(config: Config) -> Any:
 
 @contextmanager
 def tracking(config: Config) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yield a function that logs a step's metrics to W&B, or does nothing without a project."""
     if not config.wandb.project:
         yield lambda metrics: None
         return
@@ -58,6 +59,7 @@ def tracking(config: Config) -> Iterator[Callable[[dict[str, Any]], None]]:
 
 
 def log_to_wandb(config: Config, comparison: Comparison) -> None:
+    """Log an evaluation's table of arms, their figures and their budget curves."""
     import wandb
 
     headings, *rows = arm_rows(comparison.arms)

@@ -20,9 +20,12 @@ def learner_setup(config: Config) -> LearnerSetup:
 
 
 def export_model(config: Config, learner: Learner, tokenizer: Any, length: object) -> None:
-    """The tokenizer goes along with the chat template that the model was trained with."""
+    """Write the run's `model/` with its tokenizer and lineage, and with LoRA its `adapter/`.
+
+    The tokenizer carries the chat template that the model was trained with.
+    """
     run = Path(config.out)
-    label = f"step-{exported_steps(run)}"  # For the model that is there, if there is one.
+    label = f"step-{exported_steps(run)}"  # An earlier model is set aside under this label.
     if config.learner.lora_rank and (saved := saved_checkpoints(run)):
         export_adapter(saved[-1], config.learner, config.policy.model, run / "adapter", label)
     with atomic_folder(run / "model", label) as folder:
