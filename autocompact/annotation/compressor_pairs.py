@@ -11,7 +11,10 @@ from autocompact.utils.results import results_folder
 
 
 def write_pairs(run: Path, episodes: Iterable[Episode]) -> int:
-    """From solved episodes alone, since only they show that a compression kept enough."""
+    """Write an example for each compression in a solved episode, and return their number.
+
+    Only a solved episode shows that its compressions kept enough.
+    """
     count, path = 0, run / IN_RUN
     with results_folder(path.parent) as folder, (folder / path.name).open("wb") as file:
         for pair in (pair for e in episodes if e.outcome == "resolved" for pair in _pairs(e)):
@@ -21,7 +24,7 @@ def write_pairs(run: Path, episodes: Iterable[Episode]) -> int:
 
 
 def _pairs(episode: Episode) -> Iterator[Example]:
-    """A reply that was cut off, or that the agent never went on from, shows nothing."""
+    """Yield an example for each compressor reply that is whole, and that the agent was shown."""
     contexts = (rewrite.after for rewrite in episode.rewrites)
     shown = {m.content for context in contexts for m in context if m.author == "compressor"}
     for number, exchange in enumerate(episode.exchanges, 1):

@@ -36,12 +36,14 @@ def _schema(json: Any) -> Any:
 
 @dataclass
 class Card:
+    """The counts that describe a collection's data, stored as `card.json`."""
+
     judge: str
     spend: Spend
     format: int = FORMAT_VERSION
     episodes: int = 0
     examples: int = 0
-    kinds: Counter[str] = field(default_factory=Counter)  # Examples that teach each.
+    kinds: Counter[str] = field(default_factory=Counter)  # The examples of each kind.
     dropped_examples: Counter[str] = field(default_factory=Counter)
     dropped_replies: Counter[str] = field(default_factory=Counter)
     reviews: Counter[str] = field(default_factory=Counter)
@@ -49,6 +51,7 @@ class Card:
     intervention_rate: float | None = None
 
     def count_reviews(self, episode: Episode) -> None:
+        """Count an episode, with its reviews and corrections at each kind of review point."""
         self.episodes += 1
         for review in filter(None, (exchange.review for exchange in episode.exchanges)):
             self.reviews[review.point] += 1
@@ -56,6 +59,7 @@ class Card:
             self.intervention_rate = self.corrections.total() / self.reviews.total()
 
     def count(self, item: Example | Dropped) -> None:
+        """Count an example, or a dropped example or reply."""
         if isinstance(item, Example):
             self.examples += 1
             self.kinds.update([*item.kinds] if item.kinds else ("no_compaction",))
@@ -64,6 +68,7 @@ class Card:
 
 
 def export(config: RolloutConfig) -> Card:
+    """Write the `data/` folder from the run's episodes, and return its card."""
     run = Path(config.out)
     card = Card(config.judge.kind, Ledger(run, config.judge.prices).spend)
     with (
@@ -94,7 +99,10 @@ def export(config: RolloutConfig) -> Card:
 
 
 def _table(examples: list[Example]) -> Any:
-    """Tools and arguments vary in shape, so they are JSON columns, which `datasets` decodes."""
+    """Return the examples as an Arrow table.
+
+    Tools and arguments vary in shape, so they are JSON columns, which `datasets` decodes.
+    """
     rows = msgspec.to_builtins(examples)
     for row in rows:
         row["tools"] = [msgspec.json.encode(tool) for tool in row["tools"]]

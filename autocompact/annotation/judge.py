@@ -16,12 +16,16 @@ from autocompact.utils import plugins
 
 
 class JobJudge(Protocol):
-    async def __call__(self, question: Question) -> Verdict: ...
+    """A judge as a job uses it: it is called with a question, and returns a checked verdict."""
+
+    async def __call__(self, question: Question) -> Verdict:
+        """Return the verdict on one proposal."""
 
     def progress(self) -> str:
-        """A few words for the progress bar."""
+        """Return a few words for the progress bar."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Finish any work that is under way, and free the judge's resources."""
 
 
 class Judge(Protocol):
@@ -38,10 +42,13 @@ class Judge(Protocol):
 
 
 class CheckedRules:
+    """Wraps a `Judge` that is written in Python, and checks each verdict against the protocol."""
+
     def __init__(self, judge: Judge, rules: Rules) -> None:
         self._judge, self._rules = judge, rules
 
     async def __call__(self, question: Question) -> Verdict:
+        """Return the judge's verdict, or raise InfrastructureError if it breaks the protocol."""
         verdict = await self._judge.review(question.point, question.context, question.proposal)
         try:
             return self._rules.checked(question, verdict)
@@ -49,14 +56,15 @@ class CheckedRules:
             raise InfrastructureError(f"the judge broke the protocol: {fault}") from None
 
     def progress(self) -> str:
+        """Return no text, as there is no spending to show."""
         return ""
 
     async def close(self) -> None:
-        """Rules hold nothing open."""
+        """Do nothing, as such a judge holds nothing open."""
 
 
 def check_judge(config: RolloutConfig) -> None:
-    """The faults that would otherwise show only at the first verdict."""
+    """Raise UserError for a fault that would otherwise show only at the first verdict."""
     settings = config.judge
     if settings.rules:
         plugins.instance(settings.rules, "judge.rules", "review")
@@ -66,6 +74,7 @@ def check_judge(config: RolloutConfig) -> None:
 
 
 def load_judge(config: RolloutConfig) -> JobJudge:
+    """Return the judge that the recipe names: Python rules, a person or a model."""
     rules = Rules(
         config.context, load_counter(config.policy).count, takes_parallel_calls(config.policy)
     )

@@ -1,4 +1,4 @@
-"""judge.jsonl: every request to a paid judge, written before it is sent, and what came of it."""
+"""The paid judge's ledger, `judge.jsonl`: each request, logged before sending, and its result."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ NAME = "judge.jsonl"
 
 
 class Sent(msgspec.Struct, tag="sent", tag_field="entry"):
+    """The ledger's entry for a request that is about to be sent."""
+
     format: int
     number: int
     episode: str
@@ -26,14 +28,18 @@ class Sent(msgspec.Struct, tag="sent", tag_field="entry"):
 
 
 class Answered(msgspec.Struct, tag="answered", tag_field="entry", omit_defaults=True):
+    """The ledger's entry for a request's result: its usage, and its verdict or its fault."""
+
     number: int
-    usage: Usage | None  # None where the provider may have charged, and did not say what.
+    usage: Usage | None  # None if the provider may have charged, and did not say how much.
     verdict: Verdict | None = None
     fault: str | None = None
 
 
 @dataclass
 class Spend:
+    """The totals of all requests to the judge."""
+
     requests: int = 0
     invalid_replies: int = 0
     input_tokens: int = 0
@@ -44,6 +50,8 @@ class Spend:
 
 
 class Ledger:
+    """Keeps the judge's spending and verdicts on disk, so that both survive a resume."""
+
     def __init__(self, run: Path, prices: PricesConfig) -> None:
         self.spend = Spend()
         self.verdicts: dict[str, Verdict] = {}
@@ -53,11 +61,13 @@ class Ledger:
             self._apply(entry)
 
     def send(self, episode: str, turn: int, question: str, most: Usage) -> int:
+        """Record a request before it is sent, and return its number."""
         sent = Sent(FORMAT_VERSION, self.spend.requests, episode, turn, question, most)
         self.add(sent)
         return sent.number
 
     def add(self, entry: Sent | Answered) -> None:
+        """Append an entry to the file, and update the totals."""
         append_line(self._path, entry)
         self._apply(entry)
 

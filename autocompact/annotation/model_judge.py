@@ -24,13 +24,22 @@ from autocompact.utils.files import drop_cut_line
 from autocompact.utils.hashing import digest
 
 log = logging.getLogger(__name__)
-type _Result = Verdict | tuple[Completion | None, str]  # Or else what came, and its fault.
+type _Result = Verdict | tuple[Completion | None, str]  # A verdict, or any reply and its fault.
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _AGAIN = "That was no valid verdict: {}. Rule again on the agent's last proposal."
+# The cost estimate uses the means of 18 public runs of coding agents on SWE-bench and SWE-Gym, in
+# Qwen's tokens.
+_TURNS = 45
+_TOKENS_PER_TURN = 830
+# These two lengths are assumed.
+_OPENING_TOKENS = 1500
+_VERDICT_TOKENS = 500
 
 
 class ModelJudge:
+    """Asks a model for each verdict, and asks again after a reply that is not a valid one."""
+
     def __init__(self, config: RolloutConfig, rules: Rules) -> None:
         self._config, self._rules = config.judge, rules
         self._protocol, self._edition = load_protocol(config).text, config.edition
@@ -40,7 +49,8 @@ class ModelJudge:
         self._flights: set[asyncio.Task[_Result]] = set()
 
     async def __call__(self, question: Question) -> Verdict:
-        if self._edition == 1:  # Its protocol gave no sizes.
+        """Return the stored verdict on this question, or else ask the model for one."""
+        if self._edition == 1:  # The first edition of the protocol gave no context sizes.
             question = msgspec.structs.replace(question, sizes=[None] * len(question.sizes))
         messages = request_messages(self._protocol, self._rules.context, question)
         key = digest(question.episode, question.turn, [message.as_chat() for message in messages])
@@ -69,9 +79,11 @@ class ModelJudge:
         raise InfrastructureError(f"the judge gave no valid verdict: {fault}")
 
     def progress(self) -> str:
+        """Return the confirmed spending so far."""
         return f"judge ${self._ledger.spend.usd:.2f}"
 
     async def close(self) -> None:
+        """Wait for the requests that are being paid for, and close the client."""
         if self._flights:
             log.info("waiting for %d verdicts that are being paid for", len(self._flights))
         await asyncio.gather(*self._flights, return_exceptions=True)
@@ -79,14 +91,17 @@ class ModelJudge:
 
     def _most(self, request: Ask) -> Usage:
         """Return the most that a request can be charged."""
-        # A token is at least a byte, and JSON spells a message at more length than a template.
+        # Bytes of JSON bound the tokens: a token is at least a byte, and a template is shorter.
         chats = [message.as_chat() for message in request.messages]
         stated = [self._config.request.get(name) for name in _LIMIT_FIELDS]
         limits = [request.max_tokens, *(limit for limit in stated if isinstance(limit, int))]
         return Usage(len(msgspec.json.encode([chats, request.schema])), max(limits))
 
     async def _wait_for_room(self, most: Usage) -> None:
-        """Requests under way count at their worst, so the cap is never passed."""
+        """Wait until a request fits under `judge.max_usd`, or stop the job if it never will.
+
+        Requests under way count at their highest possible cost, so the cap is never passed.
+        """
         cap, spend = self._config.max_usd, self._ledger.spend
         needed = price(most, self._config.prices)
         while cap is not None and spend.usd + spend.unconfirmed_usd + needed > cap:
@@ -99,6 +114,7 @@ class ModelJudge:
             await asyncio.wait(self._flights, return_when=asyncio.FIRST_COMPLETED)
 
     async def _send(self, number: int, request: Ask, question: Question) -> _Result:
+        """Send one request, record its result in the ledger, and return the verdict or fault."""
         try:
             answer = await self._client.complete(request)
         except Unanswered as error:
@@ -111,7 +127,7 @@ class ModelJudge:
             if answer.ending != "stop":
                 raise ValueError(f"the reply ended early ({answer.ending})")
             verdict = read_verdict(answer.message.content, question.point)
-            if self._edition == 1 and verdict.calls == COMPACT:  # Its compact() stood alone.
+            if self._edition == 1 and verdict.calls == COMPACT:  # There, compact() had no text.
                 verdict = Verdict(verdict.reason, calls=COMPACT)
             verdict = self._rules.checked(question, verdict)
         except ValueError as fault:
@@ -122,7 +138,10 @@ class ModelJudge:
 
 
 def _amended(request: Ask, answer: Completion, fault: str) -> Ask:
-    """Reasoning can use up the whole limit, so a cut reply gets twice the room."""
+    """Return the request for another try, which tells the judge what was wrong.
+
+    A reply that was cut off gets twice the room instead, as reasoning can use up the whole limit.
+    """
     if answer.ending == "length":
         return replace(request, max_tokens=2 * request.max_tokens)
     text = answer.message.content
@@ -131,16 +150,11 @@ def _amended(request: Ask, answer: Completion, fault: str) -> Ask:
     return replace(request, messages=[*request.messages, *reply, advice])
 
 
-# Means of 18 public runs of coding agents on SWE-bench and SWE-Gym, in Qwen's tokens.
-_TURNS = 45
-_TOKENS_PER_TURN = 830
-# Assumed.
-_OPENING_TOKENS = 1500
-_VERDICT_TOKENS = 500
-
-
 def estimate(config: RolloutConfig, repeats: int) -> list[str]:
-    """In words. It assumes no compaction, which would shorten the requests."""
+    """Return sentences that estimate the judge's cost for a collection.
+
+    The estimate assumes no compaction, which would shorten the requests.
+    """
     judge, episodes = config.judge, count_tasks(config.tasks)[0] * repeats
     fixed = len(load_protocol(config).text) // 4
     turns, reply = min(_TURNS, config.limits.steps), min(_VERDICT_TOKENS, judge.max_tokens)

@@ -1,4 +1,4 @@
-"""The part of the protocol that code can check, whoever the judge is."""
+"""The rules of the judging protocol that code can check, whoever the judge is."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ _CALL_TAG = re.compile(r"</?tool_call>|<function=|</function>")
 
 
 def summary_text(parts: Mapping[str, str]) -> str:
+    """Join a summary's parts under their headings. Raise ValueError if a part is empty."""
     lines = [SUMMARY_HEADING]
     for name in SUMMARY_PARTS:
         if not parts.get(name, "").strip():
@@ -25,14 +26,22 @@ def summary_text(parts: Mapping[str, str]) -> str:
 
 
 class Rules:
+    """Checks that a verdict keeps to the protocol, and that the policy could write its reply."""
+
     def __init__(
         self, context: ContextConfig, count: Callable[[str], int], parallel_calls: bool = True
     ) -> None:
-        """`count` measures text in the policy's tokens. Some formats take no `parallel_calls`."""
+        """Take `count`, which measures text in the policy's tokens, and the policy's limits.
+
+        `parallel_calls` is false for a chat format that allows only one call in a reply.
+        """
         self.context, self._count, self._parallel_calls = context, count, parallel_calls
 
     def checked(self, question: Question, verdict: Verdict) -> Verdict:
-        """Raises ValueError for a breach. A correction that changes nothing is an approval."""
+        """Return the verdict, or raise ValueError if it breaks the protocol.
+
+        A correction that changes nothing is returned as an approval.
+        """
         if not verdict.reason.strip():
             raise ValueError("a verdict needs a reason")
         if verdict.off_track and (question.point != "continuation" or verdict.corrects):
@@ -79,6 +88,7 @@ def _compacts(calls: tuple[ToolCall, ...]) -> bool:
 
 
 def _repeats(verdict: Verdict, proposal: Message) -> bool:
+    """Return whether a correction amounts to the proposal itself."""
     calls = tuple(ToolCall(call.name, call.arguments) for call in proposal.calls)
     same_text = verdict.content == proposal.content or bool(calls and not verdict.content)
     same_text |= calls == COMPACT  # The agent chose the moment itself, in its own words.

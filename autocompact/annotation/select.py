@@ -1,4 +1,8 @@
-"""A judged episode as examples: one for each segment, so that no token is trained twice."""
+"""Turns a judged episode into SFT examples, leaving out what should not be imitated.
+
+A segment is a part of an episode in which the context only grows. Each gives one example, so that
+no token is trained twice.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,27 +25,43 @@ from autocompact.models.formats.calls import split_at_call
 from autocompact.records.examples import Call, Example, Function, Turn
 from autocompact.records.segments import split_exchanges, with_ids
 
+# The reasons for which a segment or a reply is left out.
+Drop = Literal[
+    "unfinished_episode",
+    "summary_loop",
+    "off_track_continuation",
+    "malformed_request",
+    "malformed_summary",
+    "nothing_to_train",
+]
+
 
 @dataclass(frozen=True)
 class Dropped:
+    """An example or a single reply that is not trained on, and the reason."""
+
     example: str
     reason: Drop
-    turn: int | None = None  # The one reply that is not trained on. None: the whole example.
+    turn: int | None = None  # The reply that is left out, or None for the whole example.
 
 
 @dataclass(frozen=True)
 class Kept:
+    """A segment that becomes an example, and those of its exchanges that are trained on."""
+
     example: str
     segment: Sequence[Exchange]
     trained: Sequence[Exchange]
 
 
 def select(episode: Episode) -> Iterator[Example | Dropped]:
+    """Yield the episode's examples, and a record of each segment or reply that is left out."""
     for found in sift(episode):
         yield as_example(episode, found) if isinstance(found, Kept) else found
 
 
 def sift(episode: Episode) -> Iterator[Kept | Dropped]:
+    """Decide which of the episode's segments and replies are kept, and which are dropped."""
     done = 0
     for number, segment in enumerate(split_exchanges(episode)):
         name, earlier = f"{episode.start.id}#{number}", episode.exchanges[:done]
@@ -62,6 +82,7 @@ def sift(episode: Episode) -> Iterator[Kept | Dropped]:
 
 
 def as_example(episode: Episode, kept: Kept) -> Example:
+    """Return a kept segment as an example, with token ids and masks if the episode has ids."""
     segment, trained = kept.segment, kept.trained
     messages = [*episode.resolve(segment[-1].call.context), segment[-1].reply]
     replies, kinds = {exchange.reply for exchange in trained}, set(map(kind_of, trained))
@@ -85,7 +106,7 @@ def as_example(episode: Episode, kept: Kept) -> Example:
 
 
 def _turns(messages: Sequence[Message], trained: set[Message]) -> Iterator[Turn]:
-    """Calls that were parsed from tokens have no ids, and OpenAI's form needs them."""
+    """Yield the messages in OpenAI's form, giving an id to each call that has none."""
     unanswered: list[str] = []
     for place, message in enumerate(messages):
         calls = [
@@ -101,18 +122,11 @@ def _turns(messages: Sequence[Message], trained: set[Message]) -> Iterator[Turn]
         yield Turn(*parts, reasoning_content=message.reasoning or UNSET)
 
 
-Drop = Literal[
-    "unfinished_episode",
-    "summary_loop",
-    "off_track_continuation",
-    "malformed_request",
-    "malformed_summary",
-    "nothing_to_train",
-]
-
-
 def reply_fault(exchange: Exchange) -> Drop | None:
-    """Such a reply stays in the context, since later replies were made from it."""
+    """Return why a reply is not trained on, or None if it is.
+
+    Such a reply stays in the context, since later replies were conditioned on it.
+    """
     reply, result = exchange.reply, exchange.result
     if isinstance(result, Compaction):
         calls = reply.calls or split_at_call(reply.content)[1]
@@ -125,7 +139,7 @@ def reply_fault(exchange: Exchange) -> Drop | None:
 def segment_fault(
     episode: Episode, earlier: Sequence[Exchange], segment: Sequence[Exchange]
 ) -> Drop | None:
-    """A fault for which the whole segment is left out."""
+    """Return why the whole segment is left out, or None if it is kept."""
     if episode.outcome == "error":
         return "unfinished_episode"
     if earlier and isinstance(earlier[-1].result, Compaction):
@@ -137,11 +151,14 @@ def segment_fault(
 
 
 def _off_track(earlier: Sequence[Exchange], segment: Sequence[Exchange]) -> bool:
-    """The judge cannot see what was compacted away, so repeats of it are found here."""
+    """Return whether the first actions after a compaction are off track or only repeat old ones.
+
+    The judge cannot see what was compacted away, so the repeats are found here.
+    """
     first = [e for e in segment if e.review and e.review.point == "continuation"]
     if any(exchange.review and exchange.review.off_track for exchange in first):
         return True
-    done: set[str] = set()  # Since the files last changed.
+    done: set[str] = set()  # The calls that were made since the files last changed.
     for exchange in earlier:
         if _changed_files(exchange):
             done.clear()

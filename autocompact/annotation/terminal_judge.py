@@ -20,6 +20,8 @@ _MENUS = {
 
 
 class TerminalJudge:
+    """Shows each proposal in the terminal, and reads a person's verdict from standard input."""
+
     def __init__(self, config: ConversationConfig, rules: Rules) -> None:
         self._rules = rules
         self._shown: tuple[str, list[str]] = "", []
@@ -29,6 +31,7 @@ class TerminalJudge:
         print(f"The protocol: {protocol_path(config)}")
 
     async def __call__(self, question: Question) -> Verdict:
+        """Show the question, and ask until the person gives a verdict that is allowed."""
         self._show(question)
         while True:
             try:
@@ -37,13 +40,15 @@ class TerminalJudge:
                 print(f"Not accepted: {fault}.")
 
     def progress(self) -> str:
+        """Return no text, as no progress bar is shown to a person who judges."""
         return ""
 
     async def close(self) -> None:
+        """Close the thread that reads the input."""
         self._reader.close()
 
     def _show(self, question: Question) -> None:
-        """Only what is new, unless the context was rewritten."""
+        """Print the proposal after the new messages, or after the whole of a new context."""
         texts = [f"== {m.role}\n{spelled(m)}" for m in (*question.context, question.proposal)]
         episode, shown = self._shown
         if episode != question.episode or texts[: len(shown)] != shown:

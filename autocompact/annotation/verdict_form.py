@@ -12,7 +12,7 @@ from autocompact.episode import Message, ReviewPoint, ToolCall, ToolSchema
 
 Decision = Literal["keep", "compact", "revise_summary", "correct_action", "off_track"]
 
-# What a server's tokenizer might take for a control token, such as <|im_end|> or </s>.
+# This finds text that a server's tokenizer might take for a control token, such as <|im_end|>.
 _TAG_START = re.compile(r"<(?=[^\s<>]{1,40}>)")
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
 
@@ -26,7 +26,11 @@ class _Ruling(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def request_messages(protocol: str, limits: ContextConfig, question: Question) -> list[Message]:
-    """A kept proposal is spelled the same in every later request, so they grow by appending."""
+    """Return the messages that put a question to the judge.
+
+    A kept proposal is written the same way in every later request, so that the requests grow by
+    appending, and the provider's prefix cache serves them.
+    """
     setting = {
         "tools": [tool["function"] for tool in question.tools],
         "window_tokens": limits.window,
@@ -59,7 +63,10 @@ def _as_json(value: object) -> str:
 
 
 def verdict_schema(tools: list[ToolSchema]) -> dict[str, Any]:
-    """One schema for every point, since a provider caches it as part of the prefix."""
+    """Return the JSON schema of a verdict.
+
+    It is the same at every review point, since a provider caches it as part of the prefix.
+    """
     text, null = {"type": "string"}, {"type": "null"}
     calls = [
         _exactly(
@@ -85,7 +92,7 @@ def _exactly(**properties: object) -> dict[str, Any]:
 
 
 def read_verdict(text: str, point: ReviewPoint) -> Verdict:
-    """Raises ValueError for anything but one clear decision."""
+    """Parse the judge's reply. Raise ValueError unless it holds one clear decision."""
     try:
         # Anthropic's endpoint ignores the schema, and its models like to fence their JSON.
         ruling = msgspec.json.decode(_FENCE.sub("", text.strip()), type=_Ruling)
