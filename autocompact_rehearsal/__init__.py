@@ -1,7 +1,11 @@
 """Stand-ins for the GPU, with which vLLM and verl run on a CPU in a rehearsal.
 
 Nothing in `autocompact` imports them. vLLM and verl load them as plugins, when the environment
-variables in `autocompact/config/rehearsal.py` ask for that.
+variables in `autocompact/config/rehearsal.py` ask for that. Read them in this order:
+
+1. `vllm_platform` and `vllm_kernels`: vLLM's CPU platform, with its kernels in PyTorch.
+2. `verl_platform` and `transport`: verl's device, and its weight sync without NCCL.
+3. `fetch`: downloads what a recipe needs before the rehearsal starts.
 """
 
 import os

@@ -19,6 +19,7 @@ from autocompact.utils.files import find_model
 
 
 def fetch(recipe: Path, overrides: list[str]) -> None:
+    """Check the recipe, and fetch the model, task sets and environments of its own job."""
     check_recipe(jobs := load_recipe(recipe, overrides))
     config = jobs[-1].config
     for name in {config.policy.model, config.policy.tokenizer or config.policy.model}:

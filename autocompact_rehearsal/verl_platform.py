@@ -13,7 +13,7 @@ def _constant(value: object) -> Any:
 
 
 class _CpuModule:
-    """torch.cpu, with the questions about device memory that verl asks of an accelerator."""
+    """Stands for `torch.cpu`, and adds the memory queries that verl makes of an accelerator."""
 
     empty_cache = _constant(None)
     get_device_name = _constant("CPU")
@@ -26,6 +26,8 @@ class _CpuModule:
 
 @PlatformRegistry.register(platform="cpu")
 class CpuPlatform(PlatformCUDA):  # type: ignore[misc]
+    """A verl platform that computes on the CPU, and communicates over gloo."""
+
     device_name = vendor_name = "cpu"
     device_module = _CpuModule()
     communication_backend_name = _constant("gloo")

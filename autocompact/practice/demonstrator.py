@@ -11,15 +11,20 @@ from autocompact.practice.tasks import UNSET, VALUES
 from autocompact.tasks.task import InlineFiles, Task
 from autocompact.tools.built_in import EDITED
 
-GIVES_UP = 0.18  # At each step.
-MISREMEMBERS = 0.2  # The value, when it edits.
-COMPACTS = 0.15  # After each file. That is about the published cold start's 44% of episodes.
-UNKNOWN = "0"  # What a summary holds if it comes before the value.
+GIVES_UP = 0.18  # The chance of giving up at each step.
+MISREMEMBERS = 0.2  # The chance of writing a random value in its edit.
+# The chance of compacting after each file. It gives about the published cold start's rate, which
+# is 44% of episodes.
+COMPACTS = 0.15
+UNKNOWN = "0"  # A summary holds this if it is written before the value has been read.
 type Steps = list[tuple[ToolCall, str]]
 
 
 def demonstrate(task: Task, rng: random.Random, fallibility: float) -> list[Message]:
-    """The turns of one attempt, with the results that the real tools would give."""
+    """Return the turns of one attempt, with the results that the real tools would give.
+
+    `fallibility` scales the chances of giving up and of misremembering.
+    """
     value = _value(task)
     if rng.random() < MISREMEMBERS * fallibility:
         value = str(rng.choice(VALUES))
@@ -34,8 +39,10 @@ def demonstrate(task: Task, rng: random.Random, fallibility: float) -> list[Mess
 def demonstrate_timing(
     task: Task, rng: random.Random, prompts: Prompts, has_tool: bool
 ) -> list[list[Message]]:
-    """The segments of an attempt that is flawless but for its moment. Without the tool, the
-    harness asks for the summary."""
+    """Return the segments of an attempt that is flawless, except that it compacts at random.
+
+    If the agent has no `compact()` tool, the harness asks for the summary.
+    """
     steps = _steps(task, _value(task))
     documents = sum(".md" in call.arguments.get("command", "") for call, _ in steps)
     done = next((n for n in range(1, len(steps)) if rng.random() < COMPACTS), None)
@@ -63,6 +70,7 @@ def _value(task: Task) -> str:
 
 
 def _steps(task: Task, value: str) -> Steps:
+    """Return the calls that read every file and then write `value`, each with its result."""
     files = _files(task)
     reads = [(ToolCall("bash", {"command": f"cat {path}"}), text) for path, text in files.items()]
     return [*reads, (ToolCall("edit", {"path": [*files][-1], "old": UNSET, "new": value}), EDITED)]

@@ -13,13 +13,17 @@ _MODULE = re.compile(r"module (\w+)")
 
 
 def summary(limit: str, module: str) -> str:
+    """Return the summary that a practice task needs: the limit, and the module to open next."""
     return f"{SUMMARY_HEADING}\nThe limit is {limit}.\nNext, open module {module}."
 
 
 class RuleJudge:
+    """A judge for the practice tasks, which compacts as soon as the limit has been read."""
+
     async def review(
         self, point: ReviewPoint, context: Sequence[Message], proposal: Message
     ) -> Verdict:
+        """Correct the proposal to `compact()`, the right summary, or opening the first module."""
         named = _MODULE.search(context[1].content)
         limits = [limit for message in context for limit in _LIMIT.findall(message.content)]
         if not named or not limits:

@@ -1,4 +1,4 @@
-"""Makes the practice models: a small vocabulary, and imitation of a demonstrator."""
+"""Makes the practice models: builds a small vocabulary, and trains on a demonstrator's episodes."""
 
 import random
 import re
@@ -72,13 +72,17 @@ def _pretrain(config: Config) -> tuple[LocalLearner, ChatFormat]:
         filler = round(FILLER_WORDS * min(1, max(0, (done - 0.3) / 0.4)))
         numbers = range(step * settings.batch_size, (step + 1) * settings.batch_size)
         if timing:
-            rows = [
-                row for number in numbers for row in _timing_rows(chat, number, prompts, config)
+            samples = [
+                sample
+                for number in numbers
+                for sample in _timing_samples(chat, number, prompts, config)
             ]
         else:
-            rows = [_row(chat, _conversation(n, filler, prompts), TOOLS, config) for n in numbers]
+            conversations = (_conversation(number, filler, prompts) for number in numbers)
+            samples = [_sample(chat, each, TOOLS, config) for each in conversations]
         rate = settings.learning_rate * min(1, (step + 1) / 50, 5 * (1 - done))
-        result = learner.update(Batch(rows, sum(sum(row.loss_mask) for row in rows), rate))
+        trained = sum(sum(sample.loss_mask) for sample in samples)
+        result = learner.update(Batch(samples, trained, rate))
         bar.set_postfix(loss=result["loss"], refresh=False)
     return learner, chat
 
@@ -90,7 +94,7 @@ def _conversation(number: int, filler: int, prompts: Prompts) -> list[Message]:
 
 
 def _inherit(model: Any, chat: ChatFormat, config: Config) -> None:
-    """The weights of `policy.model`, whose vocabulary is a part of this one."""
+    """Copy in the weights of `policy.model`, whose vocabulary is a subset of this model's."""
     weights = read_model(config.policy.model, torch.float32).state_dict()
     table, numbers = model.get_input_embeddings().weight.data, chat.tokenizer.get_vocab()
     for token, number in load_format(config.policy).tokenizer.get_vocab().items():
@@ -98,17 +102,21 @@ def _inherit(model: Any, chat: ChatFormat, config: Config) -> None:
     model.load_state_dict(weights | {"model.embed_tokens.weight": table, "lm_head.weight": table})
 
 
-def _timing_rows(chat: ChatFormat, number: int, prompts: Prompts, config: Config) -> list[Sample]:
+def _timing_samples(
+    chat: ChatFormat, number: int, prompts: Prompts, config: Config
+) -> list[Sample]:
     task, has_tool = timing_task("pretrain", number), number % 4 > 0
     opening, tools = prompts.opening(task.statement, has_tool), tool_schemas(has_tool)
     segments = demonstrate_timing(task, random.Random(number), prompts, has_tool)
-    rows = [_row(chat, opening + segment, tools, config) for segment in segments]
-    return rows if len(rows[0].ids) < config.context.window else rows[:1]  # It overflowed.
+    samples = [_sample(chat, opening + segment, tools, config) for segment in segments]
+    # If the first segment overflows the window, the episode would never reach the second.
+    return samples if len(samples[0].ids) < config.context.window else samples[:1]
 
 
-def _row(
+def _sample(
     chat: ChatFormat, conversation: list[Message], tools: list[ToolSchema], config: Config
 ) -> Sample:
+    """Encode a conversation, with the replies in the loss mask, and cut it to the window."""
     opening, turns = split_turns(conversation)
     ids = chat.opening(opening, tools)
     mask = [0] * len(ids)
@@ -120,7 +128,7 @@ def _row(
 
 
 def _tokenizer(prompts: Prompts, timing: bool) -> Any:
-    """Names, numbers, filler words and the fixed phrases between them are one token each.
+    """Build a tokenizer in which each name, number, filler word and fixed phrase is one token.
 
     Any other text falls back to bytes, so nothing that a command prints is lost.
     """

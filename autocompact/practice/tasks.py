@@ -27,7 +27,7 @@ FILLER = (
 VALUES = range(10, 26)
 FILLER_WORDS = 20
 UNSET = "None"
-_FILLING = {2: 40, 3: 20, 4: 11}  # So many documents, with so much filler, fill the window.
+_FILLING = {2: 40, 3: 20, 4: 11}  # For each count of documents, the filler that fills the window.
 _MODULE_FILLER = 38
 
 _TEST = """\
@@ -39,15 +39,17 @@ print("PASSED" if LIMIT == {value} else "FAILED", "check.py::limit")
 
 
 def document_path(name: str) -> str:
+    """Return a document's path in a practice repository."""
     return f"docs/{name}.md"
 
 
 def module_path(name: str) -> str:
+    """Return a module's path in a practice repository."""
     return f"src/{name}.py"
 
 
 def practice_task(split: str, number: int, filler_words: int = FILLER_WORDS) -> Task:
-    """Each split draws from a random stream of its own."""
+    """Generate a split's task of that number. Each split has a random stream of its own."""
     rng = random.Random(f"{split}:{number}")
     documents = rng.sample(DOCUMENTS, rng.randint(1, 3))
     modules = rng.sample(MODULES, rng.randint(1, 3))
@@ -55,9 +57,10 @@ def practice_task(split: str, number: int, filler_words: int = FILLER_WORDS) -> 
 
 
 def timing_task(split: str, number: int, short_share: float = 0.25) -> Task:
-    """A long task's documents fill the window, so there is one moment to compact: after the last.
+    """Generate a task that has one right moment to compact, or a short task that needs none.
 
-    Before it the number is unknown, and the next file overflows. A short task fits as it is.
+    A long task's documents fill the window, so the moment is after the last of them. Before it the
+    number is unknown, and the next file overflows the window.
     """
     rng = random.Random(f"timing:{split}:{number}")
     if short := rng.random() < short_share:
@@ -79,7 +82,7 @@ GENERATORS: dict[str, Callable[[str, int], Task]] = {
 def _task(
     name: str, rng: random.Random, documents: list[str], modules: list[str], *fillers: int
 ) -> Task:
-    """`fillers` are the words around the useful line of a document, and of a module."""
+    """Build a task. `fillers` are the numbers of filler words in a document and in a module."""
     value = rng.choice(VALUES)
 
     def among_filler(path: str, line: str) -> str:
