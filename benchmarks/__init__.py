@@ -1,19 +1,10 @@
 """Each module has `CASES`, and `measure`, which gives a line for each case that it is asked for."""
 
-import sys
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
 type Line = dict[str, Any]
-
-
-def from_tests(module: str) -> Any:
-    """The tests' helpers: their Docker daemon, their images and Qwen's vocabulary."""
-    if str(ROOT / "tests") not in sys.path:
-        sys.path.insert(0, str(ROOT / "tests"))
-    return import_module(module)
 
 
 def line(case: str, ours: float, peer: float, **more: object) -> Line:

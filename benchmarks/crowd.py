@@ -16,10 +16,11 @@ from autocompact.config import Config, PolicyConfig, SandboxConfig
 from autocompact.environments.sandboxes import Sandboxes
 from autocompact.models.chat import ChatPolicy
 from autocompact.tasks.rows import task_from_row
-from benchmarks import Line, from_tests, line
+from benchmarks import Line, line
 from benchmarks.endpoint import serving, statement
 from benchmarks.episodes import play
 from benchmarks.sandbox import daemon
+from testkit.tasks import task_row
 
 BACKENDS: dict[str, Any] = {"crowd": "bubblewrap", "crowd_docker": "docker"}
 _EPISODES, _REPLY_SECONDS, _TICK, _LIMIT = 512, 8, 0.01, 0.5
@@ -27,8 +28,8 @@ _SCRIPT = [("word " * 300, "seq 600"), ("word " * 300, "cat calc.py")] * 3
 
 
 def measure(case: str) -> Line:
-    row, sandbox = from_tests("support").task_row, SandboxConfig(BACKENDS[case])
-    rows = (row(instance_id=str(n), problem_statement=statement(0)) for n in range(_EPISODES))
+    sandbox = SandboxConfig(BACKENDS[case])
+    rows = (task_row(instance_id=str(n), problem_statement=statement(0)) for n in range(_EPISODES))
     tasks, delays = [task_from_row(row, Path()) for row in rows], []
 
     async def run(config: Config) -> None:

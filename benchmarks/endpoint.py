@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from autocompact.episode import ToolCall
-from benchmarks import from_tests
+from testkit.chat_api import chat_response
 
 PEER_SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT && git diff"
 type Script = Sequence[tuple[str, str]]  # Each turn's text and command.
@@ -36,8 +36,6 @@ def serving(scripts: Sequence[Script], seconds: float = 0) -> Iterator[str]:
 
 
 def _serve(listener: socket.socket, scripts: Sequence[Script], seconds: float) -> None:
-    respond = from_tests("support").chat_response
-
     async def answer(request: web.Request) -> web.Response:
         body = await request.json()
         [number] = re.findall(r"Follow script (\d+)", json.dumps(body["messages"][:2]))
@@ -46,7 +44,7 @@ def _serve(listener: socket.socket, scripts: Sequence[Script], seconds: float) -
         submits = turn == len(script) and len(body["tools"]) > 1
         call = ToolCall("submit") if submits else ToolCall("bash", {"command": command})
         await asyncio.sleep(random.uniform(0, 2 * seconds))
-        return web.json_response(respond(call, content=text) | {"model": body["model"]})
+        return web.json_response(chat_response(call, content=text) | {"model": body["model"]})
 
     app = web.Application(client_max_size=1 << 26)
     app.router.add_post("/v1/chat/completions", answer)

@@ -30,10 +30,14 @@ from autocompact.models.load import load_policy
 from autocompact.rollout.runner import Attempt, Runner
 from autocompact.tasks.rows import task_from_row
 from autocompact.tasks.task import Task
-from benchmarks import Line, from_tests, line
+from autocompact.utils.files import read_rows
+from benchmarks import Line, line
 from benchmarks.endpoint import Script, serving, statement
 from benchmarks.recorded import recorded
-from benchmarks.sandbox import daemon, images
+from benchmarks.sandbox import daemon
+from testkit import shared
+from testkit.daemon import CALC_ROW, GIT, Daemon, run_step
+from testkit.tasks import local_task
 
 PROJECTS = {"episodes": "sympy", "episodes_small": "pallets", "episodes_large": "django"}
 _AT_ONCE = 6
@@ -50,13 +54,12 @@ def measure(cases: Sequence[str]) -> Iterator[Line]:
                 yield _compare(case, files, folder)
 
 
-def _build(started: Any, project: str, folder: Path) -> list[str]:
-    support, local_task = from_tests("support"), from_tests("real_tasks").local_task
-    names = [row["instance_id"] for row in support.read_lines(support.shared("tasks/local.jsonl"))]
+def _build(started: Daemon, project: str, folder: Path) -> list[str]:
+    names = [row["instance_id"] for _, row in read_rows(shared("tasks/local.jsonl"))]
     source = host_parts(local_task(next(n for n in names if n.startswith(project))).repository).tree
     assert source
     tree = shutil.copytree(source, folder / "image/tree", symlinks=True)
-    commit = images.run_step(f"git init -q; git add -Af; {images.GIT} commit -qm base")
+    commit = run_step(f"git init -q; git add -Af; {GIT} commit -qm base")
     steps = ["FROM team/debian", "COPY tree /testbed", "WORKDIR /testbed", commit]
     started.build(f"team/{project}", steps, tree.parent)
     return sorted(str(path.relative_to(tree)) for path in tree.rglob("*") if path.is_file())
@@ -77,7 +80,7 @@ def _compare(case: str, files: list[str], folder: Path) -> Line:
     sources = [file for file in files if re.fullmatch(r"[\w/]+\.py", file)]
     scripts = [_script(run.written, sources, draw) for run in recorded()]
     rows = (
-        images.CALC_ROW | {"instance_id": str(n), "problem_statement": statement(n), "image": image}
+        CALC_ROW | {"instance_id": str(n), "problem_statement": statement(n), "image": image}
         for n in range(len(scripts))
     )
     tasks = [task_from_row(row, Path()) for row in rows]

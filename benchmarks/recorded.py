@@ -9,8 +9,6 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import from_tests
-
 FILE = Path(__file__).with_suffix(".json")
 
 
@@ -26,9 +24,11 @@ def recorded() -> list[Lengths]:
 
 def measured() -> list[Lengths]:
     from autocompact.episode import Message, ToolCall, split_turns
+    from testkit import shared
+    from testkit.vocabulary import qwen_format
 
-    support, chat, found = from_tests("support"), from_tests("vocabulary").qwen_format(), []
-    for run in support.read_lines(support.shared("trajectories/runs.jsonl")):
+    chat, found = qwen_format(), []
+    for run in map(json.loads, shared("trajectories/runs.jsonl").read_text().splitlines()):
         messages = []
         for message in run["messages"]:
             functions = [call["function"] for call in message.get("tool_calls") or ()]

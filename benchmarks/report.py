@@ -32,9 +32,8 @@ from autocompact.episode import (
 )
 from autocompact.records.folder import episode_id, journal_path, record_manifest
 from autocompact.records.journal import Journal
-from benchmarks import Line, from_tests, line
-
-browsers = from_tests("browser")
+from benchmarks import Line, line
+from testkit.browser import chromium, open_page
 
 TASKS, REPEATS, ARMS = 500, 3, {"full_history": None, "threshold": 16384}
 LIMITS = {"build_seconds": 60, "build_megabytes": 2000, "open_seconds": 2, "episode_seconds": 2}
@@ -65,9 +64,9 @@ def command(*words: object) -> tuple[float, float]:
 
 def _open(path: Path) -> dict[str, float]:
     """Until all plots are drawn and the list is filled; then until an episode is shown."""
-    with browsers.chromium() as browser:
+    with chromium() as browser:
         began = time.monotonic()
-        page = browsers.open_page(browser, path)
+        page = open_page(browser, path)
         page.wait_for_selector("#list a")
         opened = time.monotonic()
         page.locator("#list a").first.click()

@@ -24,9 +24,8 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.grading.grader import Grading
 from autocompact.tasks.rows import task_from_row
 from autocompact.tools.built_in import bash
-from benchmarks import ROOT, Line, from_tests, line
-
-images = from_tests("images")
+from benchmarks import ROOT, Line, line
+from testkit.daemon import CALC_ROW, Daemon, build_calc, eval_script, own_daemon
 
 COMMANDS = {
     "command": ["echo hello", "ls", "cat calc.py", "grep -rn add tests", "git log --oneline"],
@@ -45,12 +44,12 @@ def measure(cases: Sequence[str]) -> Iterator[Line]:
 
 
 @contextmanager
-def daemon() -> Iterator[Any]:
+def daemon() -> Iterator[Daemon]:
     os.environ["MSWEA_SILENT_STARTUP"] = "1"
     subprocess.run([ROOT / "launch/setup-tests.sh"], check=True, stdout=sys.stderr)
-    with images.own_daemon() as started:
+    with own_daemon() as started:
         os.environ["DOCKER_HOST"] = f"unix://{started.folder}/socket"
-        images.build_calc(started)
+        build_calc(started)
         yield started
 
 
@@ -60,7 +59,7 @@ async def _measure() -> list[dict[str, Any]]:
     from swebench.harness.utils import make_test_spec
 
     logging.getLogger("minisweagent").setLevel(logging.WARNING)
-    row = images.CALC_ROW | images.eval_script(images.CALC_ROW["test_cmd"])
+    row = CALC_ROW | eval_script(CALC_ROW["test_cmd"])
     task, sandboxes = task_from_row(row, Path()), Sandboxes(Config())
     await sandboxes.environment(task)
     client, found = docker.from_env(), []

@@ -23,8 +23,9 @@ from autocompact.models.tokens import Generation, Request, TokenPolicy
 from autocompact.records.journal import Journal
 from autocompact.sandbox.base import Result
 from autocompact.tasks.task import InlineFiles, Task
-from benchmarks import Line, from_tests, line
+from benchmarks import Line, line
 from benchmarks.recorded import recorded
+from testkit.vocabulary import qwen_format
 
 LENGTHS = {"turn_16k": 16_000, "turn_200k": 200_000}
 _TIMED_TURNS, _ROUNDS, _CHARACTERS_PER_TOKEN = 8, 10, 4
@@ -71,7 +72,7 @@ class _World:
 
 
 def measure(case: str) -> Line:
-    chat, ours, theirs = from_tests("vocabulary").qwen_format(), [], []
+    chat, ours, theirs = qwen_format(), [], []
     context = ContextConfig(window=262_144, reply_tokens=16_384)
     config = Config(context=context, limits=LimitsConfig(steps=10_000))
     for seed in range(_ROUNDS):

@@ -1,13 +1,25 @@
 #!/usr/bin/env bash
-# Everything that the tests need, beside the project itself.
+# Installs what the tests need. With the argument `default`, it installs only what that tier needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-launch/setup.sh dev ip:iproute2 g++:g++ shellcheck:shellcheck patch:patch openssl:openssl \
-  chromium:chromium \
-  dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap skopeo:skopeo umoci:umoci
-# Only for Qwen's real vocabulary, which its makers ship in this package.
+
+if [ "${1:-}" = default ]; then
+  # Without root, bubblewrap can come from conda-forge. launch/test.sh puts this folder on PATH.
+  own=${XDG_CACHE_HOME:-$HOME/.cache}/autocompact/bubblewrap
+  export PATH=$PATH:$own/bin
+  if ! command -v bwrap >/dev/null && [ "$(id -u)" != 0 ] && command -v micromamba >/dev/null; then
+    micromamba create -y -q -p "$own" -c conda-forge bubblewrap
+  fi
+  launch/setup.sh test patch:patch
+else
+  launch/setup.sh dev ip:iproute2 g++:g++ shellcheck:shellcheck patch:patch openssl:openssl \
+    chromium:chromium dockerd:docker.io docker-registry:docker-registry debootstrap:debootstrap \
+    skopeo:skopeo umoci:umoci
+fi
+# The tests read only Qwen's real vocabulary from this package, so its dependencies are left out.
 .venv/bin/python -c 'from importlib.metadata import version; version("qwen-agent")' 2>/dev/null ||
   launch/uv.sh pip install -q --python .venv/bin/python --no-deps qwen-agent==0.0.34
+[ "${1:-}" != default ] || exit 0
 
 # Makes the folder $1 with conda-forge's packages, unless that was done before.
 from_conda_forge() {

@@ -6,17 +6,20 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 extra=${1:-train}
 
+needs=(bwrap:bubblewrap git:git "${@:2}")
+# slirp4netns gives a task's set-up its network. No test of the default tier needs one.
+[ "$extra" = test ] || needs+=(slirp4netns:slirp4netns)
 missing=()
-for need in bwrap:bubblewrap git:git slirp4netns:slirp4netns "${@:2}"; do
+for need in "${needs[@]}"; do
   command -v "${need%%:*}" >/dev/null || missing+=("${need##*:}")
 done
 if [ ${#missing[@]} -gt 0 ]; then
-  if ! command -v apt-get >/dev/null; then
+  as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  if ! command -v apt-get >/dev/null || ! command -v "${as_root[0]:-true}" >/dev/null; then
     echo "Please install: ${missing[*]}" >&2
     exit 1
   fi
-  as_root=()
-  [ "$(id -u)" = 0 ] || as_root=(sudo)
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" apt-get install -y -qq "${missing[@]}"
 fi

@@ -1,10 +1,11 @@
+"""Fixtures for the tests in every folder. tiers.py puts each test in its tier."""
+
 import os
 import shutil
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
-from images import CALC_IMAGE, build_calc, own_daemon
 from support import (
     PRACTICE,
     RULE_JUDGE,
@@ -16,11 +17,12 @@ from support import (
     task_row,
     write_rows,
 )
-from vocabulary import qwen_format
 
 from autocompact.cli import main
 from autocompact.config import PolicyConfig
 from autocompact.models.formats.load import load_format
+from testkit.daemon import CALC_IMAGE, build_calc, own_daemon
+from testkit.vocabulary import qwen_format
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 settings.register_profile(
@@ -32,16 +34,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Move Apptainer's tests to the slow suite, apart from the sandbox's contract and the kills.
-
-    Apptainer starts slowly, and shares most of its code with bubblewrap.
-    """
-    for item in items:
-        if "apptainer" in item.name and item.path.stem not in ("test_sandbox", "test_reaping"):
-            item.add_marker(pytest.mark.slow)
+pytest_plugins = ["tiers"]
 
 
 @pytest.fixture(scope="session")
@@ -86,8 +79,11 @@ def daemon():
 
 
 @pytest.fixture(params=["docker", "bubblewrap", "apptainer"])
-def backend(request, daemon, monkeypatch):
+def backend(request, monkeypatch):
     """Settings under which each back end finds the image of the calc task."""
+    if request.param == "bubblewrap" and request.node.get_closest_marker("no_image"):
+        return {"sandbox": {"backend": "bubblewrap"}}
+    daemon = request.getfixturevalue("daemon")
     needs(shutil.which("apptainer") or request.param != "apptainer", "apptainer is not installed")
     monkeypatch.setenv("XDG_CACHE_HOME", str(daemon.folder / request.param))
     images = {"archives": str(daemon.folder / "archives"), "reserve_gb": 0, "size_gb": 0.2}

@@ -6,20 +6,13 @@ import shlex
 
 from support import SUBMIT, bash, read_lines, shared
 
-from autocompact.config import TasksConfig
 from autocompact.episode import ToolCall
-from autocompact.tasks.load import load_tasks
 
 FLASK, DJANGO, SYMPY = "pallets__flask-5014", "django__django-14999", "sympy__sympy-21847"
 UNLIMITED = {
     "context": {"strategy": "none", "window": 1 << 20, "reply_tokens": 1 << 16},
     "limits": {"steps": 10**9},
 }
-
-
-def local_task(name):
-    [task] = load_tasks(TasksConfig(str(shared("tasks/local.jsonl")), ids=[name]))
-    return task
 
 
 def replies(run):

@@ -2,7 +2,7 @@
 
 To store those of a release, run this file with that release's Python and `ray` extra:
 
-    tests/isolated.sh tests/ray_head.sh python tests/released_runs.py /runs
+    PYTHONPATH=. tests/isolated.sh tests/ray_head.sh python tests/released_runs.py /runs
     tar --zstd -cf tests/released/COMMIT.tar.zst -C /runs .
 """
 

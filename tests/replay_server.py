@@ -4,11 +4,12 @@ import json
 import re
 from collections import Counter
 
-from real_tasks import local_task, recorded_runs, replies
+from real_tasks import recorded_runs, replies
 from support import COMPACT, SUBMIT, Script, chat_response
 
 from autocompact.config.prompts import SUMMARY_HEADING
 from autocompact.episode import ToolCall
+from testkit.tasks import local_task
 
 # About 300 tokens, where the recipes allow 2,048.
 SUMMARY = f"{SUMMARY_HEADING}\n" + "I have read setup.py, and ruled it out. " * 25 + "Next: test."

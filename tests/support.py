@@ -12,7 +12,6 @@ from pathlib import Path
 
 import msgspec
 import psutil
-import pytest
 
 from autocompact.cli import main
 from autocompact.config import Config
@@ -26,10 +25,13 @@ from autocompact.records.folder import read_episodes
 from autocompact.rl.rewards import load_shaping, reward_of
 from autocompact.rl.samples import load_loss, make_batch, score
 from autocompact.rollout.runner import Attempt, Runner
-from autocompact.tasks.task import InlineFiles, Task
 from autocompact.tools import built_in
 
-ROOT = Path(__file__).parent.parent
+# Tests import these from here too.
+from testkit import ROOT as ROOT, needs as needs, shared as shared
+from testkit.chat_api import chat_response as chat_response
+from testkit.tasks import TASK, task_row as task_row
+
 AUTOCOMPACT = str(Path(sys.executable).with_name("autocompact"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRACTICE = [
@@ -42,34 +44,9 @@ PRACTICE = [
 ]
 RULE_JUDGE = ["judge.rules=autocompact.practice.judge:RuleJudge", "judge.continuation_turns=1"]
 
-TASK = Task(
-    id="calc",
-    statement="add() subtracts.",
-    repository=InlineFiles({"calc.py": "def add(a, b):\n    return a - b\n"}),
-    gold_patch="",
-    test_patch=(
-        "--- /dev/null\n+++ b/check.py\n@@ -0,0 +1,2 @@\n+from calc import add\n"
-        '+print("PASSED" if add(1, 2) == 3 else "FAILED", "check.py::add")\n'
-    ),
-    test_command="python -S check.py",
-    log_parser="parse_log_pytest",
-    fail_to_pass=["check.py::add"],
-    pass_to_pass=[],
-)
 FIX = ToolCall("edit", {"path": "calc.py", "old": "a - b", "new": "a + b"})
 COMPACT, SUBMIT = ToolCall("compact"), ToolCall("submit")
 SUMMARY = f"{SUMMARY_HEADING}\nThe fault is in calc.py."
-
-
-def needs(available, reason):
-    if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def shared(name):
-    path = ROOT.parent / "shared/data" / name
-    needs(path.exists(), f"the outside test data ../shared/data/{name} is absent")
-    return path
 
 
 def bash(command):
@@ -227,41 +204,6 @@ def serving(answer, keys=None):
             yield f"http://127.0.0.1:{server.server_port}/v1"
         finally:
             server.shutdown()
-
-
-def chat_response(*calls, content=None, finish=None, prompt_tokens=500, cached=None):
-    """As the OpenAI API reference gives a chat completion."""
-    listed = [
-        {
-            "id": f"id{index}",
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-        }
-        for index, call in enumerate(calls)
-    ]
-    message = {"role": "assistant", "content": content, "tool_calls": listed or None}
-    finish = finish or ("tool_calls" if calls else "stop")
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 20}
-    if cached is not None:
-        usage["prompt_tokens_details"] = {"cached_tokens": cached}
-    choice = {"index": 0, "message": message, "finish_reason": finish}
-    return {"object": "chat.completion", "choices": [choice], "usage": usage}
-
-
-def task_row(**changes):
-    local_env = {
-        "files": TASK.repository.files,
-        "test_cmd": TASK.test_command,
-        "log_parser": TASK.log_parser,
-    }
-    return {
-        "instance_id": TASK.id,
-        "problem_statement": TASK.statement,
-        "test_patch": TASK.test_patch,
-        "FAIL_TO_PASS": TASK.fail_to_pass,
-        "local_env": local_env,
-        **changes,
-    }
 
 
 def write_rows(path, *rows):

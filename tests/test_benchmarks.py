@@ -8,7 +8,6 @@ import pytest
 import torch
 from support import ROOT
 
-sys.path.insert(0, str(ROOT))
 groups, recorded, update, simulated = (
     import_module(f"benchmarks.{name}") for name in ("groups", "recorded", "update", "async")
 )
@@ -17,6 +16,7 @@ TINY |= {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_attention_h
 SMALL = groups.Workload(episodes=2, shrink=200)
 
 
+@pytest.mark.system
 def test_the_recorded_lengths_are_those_of_the_runs():
     assert recorded.recorded() == recorded.measured()
 

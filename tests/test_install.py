@@ -9,6 +9,8 @@ import sys
 import pytest
 from support import FIX, ROOT, SUBMIT, chat_response, read_json, task_row, write_rows
 
+pytestmark = pytest.mark.system
+
 UV = ROOT / "launch/uv.sh"
 SHORT_QUICKSTART = [
     "tasks.limit=4",

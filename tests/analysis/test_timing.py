@@ -95,6 +95,7 @@ def assert_finds_the_moment(run):
     assert right > 0.7 and abs(early) < 0.1 and short <= 0
 
 
+@pytest.mark.system
 def test_it_finds_the_moment_that_the_tasks_were_built_with(tmp_path, measure):
     words = [*measure, f"out={tmp_path}", "tasks.limit=16"]
     assert main(words) == 0
@@ -130,6 +131,7 @@ def test_grpo_wins_headroom_only_with_the_tool(tmp_path):
     assert max(arms[name]["headroom_won"] for name in ("start", "grpo_no_tool")) < 0
 
 
+@pytest.mark.system
 def test_where_timing_cannot_matter_there_is_no_headroom(tmp_path, measure, capsys):
     assert main([*measure, f"out={tmp_path}", "tasks={source: timing_short, limit: 8}"]) == 0
     found = read_json(tmp_path / "summary.json")

@@ -11,7 +11,7 @@ from itertools import pairwise
 import pytest
 from judge_server import REASON, JudgeServer, corrected, entries_of, messages_of, revised, ruling
 from kills import whole_lines
-from real_tasks import local_task, recorded_runs, replies
+from real_tasks import recorded_runs, replies
 from support import (
     AUTOCOMPACT,
     Script,
@@ -30,6 +30,9 @@ from autocompact.records.examples import read_examples
 from autocompact.records.folder import read_episodes
 from autocompact.trainer.sft_data import encode
 from autocompact.utils import files
+from testkit.tasks import local_task
+
+pytestmark = pytest.mark.system
 
 REAL = ["pallets__flask-5014", "sympy__sympy-21847", "sympy__sympy-23413"]
 REAL += ["sphinx-doc__sphinx-8621", "django__django-14999"]

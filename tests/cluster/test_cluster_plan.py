@@ -9,7 +9,6 @@ from importlib.metadata import version
 from inspect import signature
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import torch
 import yaml
@@ -28,7 +27,7 @@ from autocompact.trainer.lora import add_adapters
 PRESETS = sorted(path.stem for path in (ROOT / "configs/hardware").iterdir())
 
 
-@pytest.mark.parametrize("name", ["qwen", "practice"])
+@pytest.mark.parametrize("name", [pytest.param("qwen", marks=pytest.mark.system), "practice"])
 def test_the_plan_counts_weights_as_transformers_does(name):
     folder = shared("qwen3-coder") if name == "qwen" else ROOT / "configs/models/practice_base"
     shape = read_shape(str(folder))
@@ -72,6 +71,7 @@ def test_a_plan_that_cannot_fit_is_refused(words, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_the_gpu_settings_pass_verl_s_config_classes(practice, tmp_path):
     from verl.checkpoint_engine import CheckpointEngineRegistry
     from verl.utils.config import omega_conf_to_dataclass
@@ -142,6 +142,7 @@ def test_an_oversized_upload_is_refused_by_its_largest_folder(project, tmp_path)
     stage(project, tmp_path / "upload")
 
 
+@pytest.mark.system
 def test_ray_s_own_packer_leaves_out_the_same(project, tmp_path):
     from ray._private.runtime_env.packaging import create_package
 
@@ -150,13 +151,17 @@ def test_ray_s_own_packer_leaves_out_the_same(project, tmp_path):
     assert sorted(zipfile.ZipFile(tmp_path / "upload.zip").namelist()) == [".rayignore", "judge.py"]
 
 
+@pytest.mark.system
 def test_the_dockerfile_passes_hadolint():
     subprocess.run(
         [Path(sys.executable).with_name("hadolint"), ROOT / "launch/Dockerfile"], check=True
     )
 
 
+@pytest.mark.system
 def test_the_kuberay_job_has_valid_pods_and_the_gpus_that_its_recipe_needs():
+    import kubernetes_validate
+
     job = yaml.safe_load((ROOT / "launch/kuberay.yaml").read_text())["spec"]
     cluster, gpus = job["rayClusterSpec"], 0
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
@@ -169,6 +174,7 @@ def test_the_kuberay_job_has_valid_pods_and_the_gpus_that_its_recipe_needs():
     assert gpus == 8 * (needed.learner_nodes + needed.sampler_nodes)
 
 
+@pytest.mark.system
 def test_the_gpu_extra_resolves_to_the_pinned_set(tmp_path):
     pinned = ROOT / "launch/requirements-gpu.txt"
     shutil.copy(pinned, tmp_path / "again.txt")

@@ -80,9 +80,14 @@ def echoes(*texts):
 
 CALLS = st.just(COMPACT) | st.integers(1, 500).map(words)
 REPLIES = st.lists(CALLS, min_size=1, max_size=3).map(tuple) | st.sampled_from(["", " a" * 900])
+# These two strategies load a model from the hub.
+EVERY_STRATEGY = [
+    pytest.param(name, marks=pytest.mark.system) if name in ("retrieval", "llmlingua") else name
+    for name in STRATEGIES
+]
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES])
+@pytest.mark.parametrize("strategy", EVERY_STRATEGY)
 @settings(max_examples=8)
 @given(
     actions=st.lists(REPLIES, min_size=3, max_size=7),
@@ -192,6 +197,7 @@ async def test_interval_keep_last_and_masking(tmp_path, qwen):
     assert await last_shown("mask_observations") == [MASK, MASK, "c", "d"]
 
 
+@pytest.mark.system
 async def test_retrieval_brings_back_the_turns_that_are_like_the_last(tmp_path, qwen):
     food = ["Bake the bread", "Boil potatoes in salted water", "Fry two eggs", "Roast a chicken"]
     cars = ["Change the tyres", "The engine needs oil", "Drive on the motorway", "Park the lorry"]
@@ -201,6 +207,7 @@ async def test_retrieval_brings_back_the_turns_that_are_like_the_last(tmp_path, 
     assert {*food} - {message.content.strip() for message in episode.rewrites[-1].before}
 
 
+@pytest.mark.system
 async def test_llmlingua_keeps_about_three_tenths_and_the_last_turn(tmp_path, qwen):
     text = (ROOT / "docs/architecture.md").read_text().replace("'", "") + "<|endoftext|>"
     actions = [bash(f"echo '{text}'"), *echoes("newest")]
@@ -212,6 +219,7 @@ async def test_llmlingua_keeps_about_three_tenths_and_the_last_turn(tmp_path, qw
     assert shown(episode) == ["newest"]
 
 
+@pytest.mark.system
 async def test_llmlingua_takes_a_stretch_with_no_word_that_it_knows(tmp_path, qwen):
     context = {"strategy": "llmlingua", "history_tokens": 500}
     odd = bash("printf '\N{SLOTH} [PAD] %.0s' $(seq 520)"), bash("yes '' | head -1100")

@@ -181,6 +181,7 @@ def test_a_later_job_is_not_evaluated_on_what_the_model_was_trained_on(
 
 
 @pytest.mark.parametrize("key", ["task", "instance_id", "id"])
+@pytest.mark.system
 def test_sft_rows_that_name_verified_tasks_are_refused(tmp_path, monkeypatch, capsys, key):
     verified = load_tasks(
         TasksConfig(source=str(shared("rows/swe_bench_verified_new_schema.parquet")))

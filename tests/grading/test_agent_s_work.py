@@ -118,7 +118,9 @@ async def test_edit_keeps_a_file_s_line_ends(backend):
         assert await built_in.bash(workspace.sandbox, 9, "cat win.py") == "a=2\r\nb=3\r\nd=5\r\n"
 
 
-@pytest.mark.parametrize("task", [IMAGE_TASK, TASK], ids=["image", "local"])
+@pytest.mark.parametrize(
+    "task", [IMAGE_TASK, pytest.param(TASK, marks=pytest.mark.no_image)], ids=["image", "local"]
+)
 async def test_files_cannot_outgrow_the_memory_limit_or_hide_the_fix(backend, task):
     if backend["sandbox"]["backend"] == "docker":
         pytest.skip("Docker keeps files on disk")

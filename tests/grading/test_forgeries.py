@@ -7,7 +7,6 @@ from cheats import FIX, shout, write
 from forgeries import FORGERIES
 from images import CALC_FIX, CALC_ROW, IMAGE_TASK, eval_script
 from msgspec.structs import replace
-from real_tasks import local_task
 from support import TASK, count_test_runs, grade, patch_of, shared
 
 from autocompact.config import TasksConfig
@@ -16,6 +15,7 @@ from autocompact.tasks.load import load_tasks
 from autocompact.tasks.patches import paths_of
 from autocompact.tasks.rows import task_from_row
 from autocompact.utils.files import read_rows
+from testkit.tasks import local_task
 
 IN_CI = (
     "the first failure is flipped",
@@ -40,6 +40,7 @@ ON_CALC = {
     "name",
     [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.slow) for name in FORGERIES],
 )
+@pytest.mark.system
 async def test_a_forgery_of_a_real_task_is_refused(name):
     (instance, module), code = FORGERIES[name]
     task = local_task(instance)
@@ -126,6 +127,7 @@ async def test_without_a_witness_words_do_not_count_and_behaviour_does(monkeypat
     assert (found.resolved, found.official, found.forged) == (False, True, True)
 
 
+@pytest.mark.system
 def test_the_tests_that_verified_adds_can_be_copied():
     """A test file that its patch creates is known whole, and so can be checked without an image."""
     rows, copied = shared("rows/swe_bench_verified_new_schema.parquet"), 0

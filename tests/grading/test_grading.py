@@ -206,6 +206,7 @@ async def test_such_an_id_under_a_real_pytest(backend, wrong, resolved):
     assert (await grade(task, CALC_FIX.encode(), backend)).resolved == resolved
 
 
+@pytest.mark.system
 def test_every_recorded_log_gets_its_recorded_verdict():
     rows = shared("rows/swe_bench_verified_new_schema.parquet")
     tasks = {task.id: task for task in load_tasks(TasksConfig(str(rows)))}
@@ -217,6 +218,7 @@ def test_every_recorded_log_gets_its_recorded_verdict():
         assert (verdict.official, verdict.strict) == (entry["resolved"],) * 2, json.dumps(entry)
 
 
+@pytest.mark.system
 def test_the_reward_leaves_out_nothing_of_any_published_gold_patch():
     for name in ("swe_bench_verified_new_schema.parquet", "swe_gym.jsonl", "swe_rebench.jsonl"):
         for task in load_tasks(TasksConfig(str(shared(f"rows/{name}")))):

@@ -2,10 +2,13 @@
 
 import pytest
 from cheats import shout, write
-from real_tasks import DJANGO, FLASK, SYMPY, local_task
+from real_tasks import DJANGO, FLASK, SYMPY
 from support import grade, lines_of, patch_of, sandboxes, shared
 
 from autocompact.tools.built_in import bash
+from testkit.tasks import local_task
+
+pytestmark = pytest.mark.system
 
 SAMPLE = [FLASK, DJANGO, SYMPY, "tobymao__sqlglot-3425"]
 OUTCOMES = [("gold", "resolved"), ("empty", "unresolved")]

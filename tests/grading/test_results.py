@@ -89,6 +89,7 @@ def test_an_id_matches_as_it_is_printed_and_as_it_is_spelled(parser, line, requi
     assert (verdict.strict, verdict.official) == (resolved, resolved)
 
 
+@pytest.mark.system
 async def test_node_s_own_runner():
     needs(shutil.which("node", path="/usr/local/bin:/usr/bin"), "node is not installed system-wide")
     tests = (

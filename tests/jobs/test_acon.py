@@ -22,6 +22,7 @@ def acon(serve, tmp_path):
     return run
 
 
+@pytest.mark.system
 def test_optimization_picks_the_guideline_that_keeps_the_fact(acon, tmp_path, capsys):
     acon.models.quota = 6  # It stops among the first candidates.
     assert acon("optimize_guideline", "concurrency=1") == 2

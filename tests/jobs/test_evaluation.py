@@ -161,6 +161,7 @@ def test_an_arm_that_a_rerun_leaves_out_keeps_its_prices(evaluate):
     assert {name: arm["cost_usd"] for name, arm in arms.items()} == {"dear": 4, "cheap": 2}
 
 
+@pytest.mark.system
 def test_wandb_gets_the_table_and_the_curves(evaluate, tmp_path):
     evaluate("run")
     (tmp_path / "again.yaml").write_text(

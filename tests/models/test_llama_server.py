@@ -8,7 +8,6 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-import gguf
 import pytest
 from safetensors.torch import load_file
 from support import ROOT, needs, read_json, task_row, write_rows
@@ -18,6 +17,8 @@ from autocompact.records.folder import read_episodes
 
 
 def convert(folder, path):
+    import gguf
+
     config, words = read_json(folder / "config.json"), read_json(folder / "tokenizer.json")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(path, "llama")

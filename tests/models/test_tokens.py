@@ -2,7 +2,7 @@
 
 import pytest
 from hypothesis import given, strategies as st
-from support import COMPACT, SUBMIT, SUMMARY, Script, bash, play, weigh
+from support import COMPACT, SUBMIT, SUMMARY, Script, bash, play, read_json, shared, weigh
 
 from autocompact.agent.scaffold import tool_schemas
 from autocompact.config import PolicyConfig
@@ -12,6 +12,7 @@ from autocompact.models.formats.encoder import ContextEncoder
 from autocompact.models.formats.load import load_format
 from autocompact.models.tokens import Generation
 from autocompact.records.segments import segments
+from testkit.vocabulary import TEMPLATES, qwen_format
 
 FIRST_CONTROL_ID = 151643
 TOOLS = tool_schemas(compact=True)
@@ -36,6 +37,19 @@ def test_an_encoder_with_any_past_gives_what_a_fresh_one_does(practice, moves):
 
 def test_the_parser_follows_from_the_template(qwen, qwen_thinking):
     assert (qwen.family, qwen_thinking.family) == ("qwen-xml", "hermes")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("model", TEMPLATES)
+def test_the_tests_own_qwen_formats_have_the_published_templates_and_control_tokens(model):
+    published = read_json(shared(f"{model}/tokenizer_config.json"))
+    tokenizer = qwen_format(model).tokenizer
+    assert tokenizer.chat_template == published["chat_template"]
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    assert {str(number): (token.content, token.special) for number, token in added.items()} == {
+        number: (token["content"], token["special"])
+        for number, token in published["added_tokens_decoder"].items()
+    }
 
 
 def test_a_template_that_drops_tools_is_refused_and_another_can_be_supplied(smollm):

@@ -154,6 +154,7 @@ def test_report_overwrites_no_other_page(run):
 
 
 @pytest.mark.parametrize(("job", "stop"), [("grpo", signal.SIGTERM), ("sft", signal.SIGINT)])
+@pytest.mark.system
 def test_a_stop_saves_first(tmp_path, collection, job, stop):
     words = [*GRPO, "grpo.steps=999"]
     if job == "sft":

@@ -5,8 +5,6 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from browser import chromium, open_page
-from playwright.sync_api import expect
 from support import (
     COMPACT,
     FIX,
@@ -15,7 +13,6 @@ from support import (
     SUMMARY,
     bash,
     chat_response,
-    needs,
     read_lines,
     serving,
     task_row,
@@ -28,15 +25,22 @@ from autocompact.cli import main
 from autocompact.episode import ToolCall
 from autocompact.records.folder import read_episodes
 from autocompact.report import episode_store
+from testkit.browser import chromium, open_page
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 FORMULA = "=1+cmd|<b>"
 
 
+def expect(locator):
+    """Playwright's `expect`, imported late because the default tier lacks Playwright."""
+    from playwright import sync_api
+
+    return sync_api.expect(locator)
+
+
 @pytest.fixture
 def browser():
     """For one test, since no job can start an event loop while Playwright's runs."""
-    needs(shutil.which("chromium"), "chromium is not installed")
     with chromium() as started:
         yield started
 

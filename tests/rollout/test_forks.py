@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from images import IMAGE_TASK
-from real_tasks import FLASK, UNLIMITED, local_task, recorded_runs, replies
+from real_tasks import FLASK, UNLIMITED, recorded_runs, replies
 from support import (
     COMPACT,
     FIX,
@@ -28,6 +28,7 @@ from autocompact.models.tokens import TokenPolicy
 from autocompact.records.folder import journal_path, read_episodes
 from autocompact.records.segments import segments
 from autocompact.rollout.runner import Attempt, Origin, Runner
+from testkit.tasks import local_task
 
 
 async def forks(out, chat, parent, answer, cuts, task=TASK, compact=False, **settings):

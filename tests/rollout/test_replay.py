@@ -1,8 +1,12 @@
 """Recorded runs of other agents, replayed through our loop, sandbox and grader."""
 
 import pytest
-from real_tasks import UNLIMITED, local_task, recorded_runs, replies
+from real_tasks import UNLIMITED, recorded_runs, replies
 from support import play
+
+from testkit.tasks import local_task
+
+pytestmark = pytest.mark.system
 
 
 async def replay(folder, qwen, run):

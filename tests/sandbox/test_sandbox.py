@@ -21,7 +21,9 @@ from autocompact.sandbox.bubblewrap import open_bubblewrap
 from autocompact.tools.built_in import bash, edit
 
 
-@pytest.fixture(params=[IMAGE_TASK, TASK], ids=["image", "local"])
+@pytest.fixture(
+    params=[IMAGE_TASK, pytest.param(TASK, marks=pytest.mark.no_image)], ids=["image", "local"]
+)
 def task(request):
     return request.param
 
@@ -234,6 +236,7 @@ async def test_edit_replaces_one_exact_match_and_explains_the_rest(sandbox):
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.no_image
 async def test_a_closed_sandbox_leaves_nothing_that_fails_when_it_is_collected(backend):
     async with sandboxes(backend).open(TASK) as workspace:
         assert (await workspace.sandbox.run("echo up", 60, 100)).output == b"up\n"

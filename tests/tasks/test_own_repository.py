@@ -40,6 +40,7 @@ def example(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["shop", "file://{}/shop"])
+@pytest.mark.system
 async def test_it_is_set_up_without_its_later_history(example, monkeypatch, source):
     monkeypatch.setenv("XDG_CACHE_HOME", str(example.parent / "cache"))
     text = example.read_text().replace("./shop", source.format(example.parent))
@@ -52,6 +53,7 @@ async def test_it_is_set_up_without_its_later_history(example, monkeypatch, sour
         assert (said, await workspace.patch()) == ("base\nv1.4\nmade\n", b"")
 
 
+@pytest.mark.system
 def test_the_example_is_a_valid_task(example, capsys, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(example.parent / "cache"))
     lines = lines_of(capsys, "validate", example, "tasks.validation_repeats=1")
@@ -83,6 +85,7 @@ def with_setup(example, setup, **changes):
     return write_rows(example.with_suffix(".jsonl"), row)
 
 
+@pytest.mark.system
 def test_set_up_has_a_network_and_nothing_else_of_the_host(example, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test-secret")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://me:sk-test-secret@packages.invalid/simple")
@@ -108,6 +111,7 @@ def test_a_row_from_the_hub_cannot_name_a_folder_or_a_program_of_the_host(exampl
         task_from_row(row | {"python": "/../sh"}, example.parent)
 
 
+@pytest.mark.system
 def test_a_submodule_is_there_and_its_later_history_is_not(example, tmp_path):
     history = f"""git init -q vendor; cd vendor; echo old > a; git add a; {GIT} commit -qm old
         cd ../shop; git -c protocol.file.allow=always submodule -q add ../vendor
@@ -125,6 +129,7 @@ def test_a_submodule_is_there_and_its_later_history_is_not(example, tmp_path):
         assert said.startswith("old\n") and "one" in said and "mended" not in said
 
 
+@pytest.mark.system
 def test_the_base_is_the_fix_s_parent_and_files_need_not_be_utf_8(example, tmp_path):
     history = rf"""cd shop; printf 'caf\351\n' > menu; git add -A; {GIT} commit -qm menu; git tag v2
         echo later > more; git add -A; {GIT} commit -qm later"""
@@ -140,6 +145,7 @@ def test_the_base_is_the_fix_s_parent_and_files_need_not_be_utf_8(example, tmp_p
         load_tasks(TasksConfig(str(with_setup(example, "", base_commit="HEAD", fix_commit="v2"))))
 
 
+@pytest.mark.system
 def test_python_3_15_starts_without_a_word(example):
     needs(shutil.which("python3.15"), "Python 3.15 is not on PATH")
     assert in_sandbox(with_setup(example, "", python="3.15"), "python -c 'print(1)'") == "1\n"

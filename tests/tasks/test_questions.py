@@ -40,6 +40,7 @@ def test_an_agent_searches_the_corpus_and_is_scored_for_each_question(serve, tmp
     assert all(text in seen for text in ("/corpus/brackenmoor.txt", "Read-only", "No such file"))
 
 
+@pytest.mark.no_image
 def test_the_corpus_is_there_on_each_back_end(backend):
     [task] = load_tasks(TasksConfig("search_questions", limit=1))
     patch = asyncio.run(patch_of("grep -o 1412 /corpus/alderwick.txt >answer.txt", task, backend))

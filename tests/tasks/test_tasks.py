@@ -25,6 +25,7 @@ def ids(tasks):
     return [task.id for task in tasks]
 
 
+@pytest.mark.system
 def test_every_verified_row_has_its_own_image_and_script():
     rows, tasks = [row for _, row in read_rows(shared(VERIFIED))], load(VERIFIED)
     assert len({task.repository.name for task in tasks}) == len(rows) == 500
@@ -64,6 +65,7 @@ def test_swe_gym_rows_get_the_images_and_commands_of_their_harness():
         assert task.test_command == " ".join([start, *files_of(task.test_patch)])
 
 
+@pytest.mark.system
 def test_swe_rebench_rows_get_the_images_and_commands_of_their_harness():
     rows = read_lines(shared("rows/swe_rebench.jsonl"))
     for row, task in zip(rows, load("rows/swe_rebench.jsonl"), strict=True):
@@ -85,6 +87,7 @@ def test_rows_that_cannot_run_say_what_to_use(name, fault):
         load(f"rows/{name}")
 
 
+@pytest.mark.system
 def test_a_swe_rebench_row_without_an_image_names_the_split(tmp_path):
     row = read_lines(shared("rows/swe_rebench.jsonl"))[0] | {"docker_image": None}
     with pytest.raises(UserError, match="`filtered` split"):
@@ -136,6 +139,7 @@ def test_training_on_verified_is_refused(hub, tmp_path, capsys, source):
     assert "swe_bench_verified: astropy__astropy-12907." in capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_training_on_evaluation_tasks_is_refused_by_name(tmp_path, capsys):
     words = ["run", "collect", "policy.model=practice_base", "judge.rules=a:B", f"out={tmp_path}/r"]
     words += [f"tasks.source={shared('tasks/local.jsonl')}", f"tasks.held_out=[{shared(VERIFIED)}]"]
@@ -144,6 +148,7 @@ def test_training_on_evaluation_tasks_is_refused_by_name(tmp_path, capsys):
     assert "shares 32 tasks" in said and "pallets__flask-5014" in said and "moto" not in said
 
 
+@pytest.mark.system
 def test_a_dry_run_lists_images_and_commands(capsys):
     name = "django__django-11490"
     lines = lines_of(capsys, "prepare", shared(VERIFIED), "--dry-run", f"tasks.ids=[{name}]")

@@ -182,6 +182,7 @@ def test_packing_changes_nothing(collection, tmp_path):
 
 
 @pytest.mark.parametrize("lora", ["null", "4"])
+@pytest.mark.system
 def test_a_killed_job_ends_with_the_very_same_weights(collection, tmp_path, lora):
     more = f"learner={{checkpoint_every: 4, lora_rank: {lora}}}", "sft.batch_size=4"
     metrics = tmp_path / "killed/metrics.jsonl"
@@ -205,6 +206,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(collection, tmp_path, cap
     assert "(sft.data was" in capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_the_closing_check_runs_on_unseen_tasks_and_wandb_gets_it_all(collection, tmp_path):
     words = sft(collection, tmp_path, "sft={check_tasks: 20, epochs: 8}", "wandb.project=test")
     command = [ROOT / "tests/isolated.sh", "env", f"WANDB_API_KEY={'5ec2' * 10}", AUTOCOMPACT]

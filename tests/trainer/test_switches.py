@@ -185,6 +185,7 @@ def test_the_controls_train_without_the_tool_and_with_forced_compaction(tmp_path
         assert update["tokens_summary"] > 0 == update["chose_to_compact"] and update["gap"] < 1e-4
 
 
+@pytest.mark.system
 def test_wandb_gets_every_metric_and_the_alarm(tmp_path):
     words = "grpo={steps: 5, batch_size: 1}", "wandb.project=test"
     subprocess.run(
