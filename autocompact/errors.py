@@ -1,12 +1,12 @@
-"""The kinds of failure that are not the policy's."""
+"""The errors for failures that are not the policy's fault, and so are never scored against it."""
 
 
 class UserError(Exception):
-    """Something that the user must fix. The job stops, and the message is printed as one line."""
+    """A problem that the user must fix. The job stops, and prints the message as one line."""
 
 
 class Stopped(UserError):
-    """A cap, a quota or a sign of broken training ends the job. What is finished is reported."""
+    """A cap, a quota or a sign of broken training ended the job. Finished work is reported."""
 
 
 class Interrupted(UserError):
@@ -22,11 +22,11 @@ class InfrastructureError(Exception):
 
 
 class Rejected(InfrastructureError):
-    """This episode's request would be refused again, so the job does not retry it."""
+    """A request was refused and would be refused again, so its episode is not retried."""
 
 
 class WindowExceeded(Exception):
-    """An endpoint found too long a request whose size we could only estimate."""
+    """A server refused a request as too long for the model's context window."""
 
 
 class BrokenTask(InfrastructureError):
@@ -34,7 +34,7 @@ class BrokenTask(InfrastructureError):
 
 
 class SandboxLost(InfrastructureError):
-    """A sandbox died, stalled or ran out of disk. What ran in it may be the cause."""
+    """A sandbox died, stalled or ran out of disk, possibly because of a command that ran in it."""
 
 
 class DiskFull(SandboxLost):

@@ -1,4 +1,4 @@
-"""A recipe file and `key=value` words as plain values, each read by its key's type."""
+"""Reads recipe files and `key=value` overrides into mappings, with each value typed by its key."""
 
 import math
 import re
@@ -17,16 +17,17 @@ from autocompact.utils.typed_yaml import MOST_DEPTH, Plain, is_text, kind_within
 
 type Settings = dict[str, Any]
 
-_MOST_EXPANDED = 1_000_000  # Characters that `${...}` may make of a value.
+_MOST_EXPANDED = 1_000_000  # The most characters to which `${...}` may expand a value.
 _NO_FILTER = "is empty, which would keep every task: name some, or set it to null"
 
 
 def read_recipe(path: Path) -> Settings:
+    """Read a recipe file into nested mappings. Its `${...}` references are left unresolved."""
     return _checked(read_yaml(path, _recipe_type()))
 
 
 def read_override(word: str) -> Settings:
-    """Return the word as nested mappings."""
+    """Parse one override, such as `limits.steps=10`, into nested mappings."""
     if not (found := re.fullmatch(r"([^=\s]+)=(.*)", word, re.DOTALL)):
         raise UserError(f"`{word[:200]}` is not of the form key=value")
     place, text = found.groups()
@@ -54,9 +55,10 @@ def leaves(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 
 
 def check_references(sources: Sequence[Settings]) -> None:
-    """Refuse `${...}` that multiply, as filling them in would never end.
+    """Raise `UserError` if `${...}` references would expand to an enormous value.
 
-    A reference counts for every key of its last name, so the estimate errs on the large side.
+    A reference is matched to keys by its last name alone, so the estimated size errs on the high
+    side.
     """
     texts = [(keys, str(value)) for source in sources for keys, value in leaves(source)]
     asking = [(keys, re.findall(r"(\w+)(?:\[\d+\])*\}", t)) for keys, t in texts if "${" in t]
@@ -64,7 +66,7 @@ def check_references(sources: Sequence[Settings]) -> None:
     @cache
     def size(name: str, depth: int) -> float:
         if depth > MOST_DEPTH // 4:
-            return 1  # OmegaConf itself names a cycle.
+            return 1  # This may be a cycle, which OmegaConf reports itself.
         named = (sum(size(n, depth + 1) for n in names) for keys, names in asking if name in keys)
         return max(1, math.fsum(named))
 
@@ -90,6 +92,7 @@ def _recipe_type() -> inspect.Type:
 
 
 def _checked(settings: Settings) -> Settings:
+    """Return the settings, but refuse an empty `tasks.ids` or `tasks.repos`."""
     for keys, value in leaves(settings):
         if keys[-2:] in (("tasks", "ids"), ("tasks", "repos")) and value == []:
             raise UserError(f"{'.'.join(keys)} {_NO_FILTER}")

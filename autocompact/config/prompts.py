@@ -1,4 +1,4 @@
-"""What the harness says to the agent, and to the judge."""
+"""Loads the agent's prompts, and the protocol that instructs the judge."""
 
 import re
 from pathlib import Path
@@ -15,15 +15,18 @@ _FOLDER = "configs/prompts"
 
 
 class Prompts(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    system: str
-    compaction_advice: str  # Ends the system prompt where the agent has compact().
-    task: str  # `{statement}` stands for the task's text.
-    compacting: str  # The result of compact().
-    summary_request: str
-    summary_rejected: str
-    carried_summary: str  # `{summary}` stands for the summary.
+    """The texts that the harness shows to the agent."""
+
+    system: str  # The system prompt.
+    compaction_advice: str  # It is appended to the system prompt if the agent has compact().
+    task: str  # The first user message, in which `{statement}` stands for the task's text.
+    compacting: str  # The tool result that answers compact().
+    summary_request: str  # The message that asks for a summary.
+    summary_rejected: str  # The message that follows an unusable summary.
+    carried_summary: str  # The message that carries a summary, for which `{summary}` stands.
 
     def opening(self, statement: str, offers_compact: bool) -> list[Message]:
+        """Return the system message and the task message with which an episode begins."""
         system = self.system + (self.compaction_advice if offers_compact else "")
         return [
             Message("system", "harness", system),
@@ -49,21 +52,28 @@ def load_prompts(config: ConversationConfig) -> Prompts:
 
 
 class JudgeProtocol(msgspec.Struct, frozen=True):
+    """The judge's instructions, and the version that their first line names."""
+
     version: str
     text: str
 
 
 def protocol_path(config: ConversationConfig) -> Path:
+    """Return the path of the judge's protocol in the recipe's edition."""
     return _of_edition(find(config.judge.protocol, "judge", ".md"), config.edition)
 
 
 def _of_edition(path: Path, edition: int) -> Path:
-    """Return the file as it was in that edition. A bundled file that has changed keeps a copy."""
+    """Return the path of a file as it was in that edition.
+
+    When a bundled file changes, its earlier text is kept in the folder `edition-N` beside it.
+    """
     earlier = path.parent / f"edition-{edition}" / path.name
     return earlier if earlier.is_file() else path
 
 
 def load_protocol(config: ConversationConfig) -> JudgeProtocol:
+    """Read the judge's protocol, whose first line must name a version."""
     path = protocol_path(config)
     text = read_text(path).strip()
     version = re.search(r"\bversion (\w[\w.-]*)", text.partition("\n")[0], re.IGNORECASE)

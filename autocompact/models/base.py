@@ -1,4 +1,4 @@
-"""What the loop asks of a policy."""
+"""The protocols through which a conversation uses a policy and counts its tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from typing import Protocol
 
 from autocompact.episode import Episode, Finish, Message, Purpose, Usage
 
-_MOST_CHARACTERS_PER_TOKEN = 16  # Spares tokenizing all of a huge output.
+_MOST_CHARACTERS_PER_TOKEN = 16  # With this bound, `clip` need not tokenize all of a huge output.
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's reply to one request. The fields after `message` are those of `episode.Call`."""
+
     message: Message
     finish: Finish
     usage: Usage
@@ -20,17 +22,18 @@ class Reply:
 
 
 class TokenCounter(Protocol):
-    """Measures in a policy's tokens."""
+    """Counts tokens as a policy does."""
 
     def size(self, context: Sequence[Message]) -> int:
-        """The input tokens of a request with this context."""
+        """Return the number of input tokens of a request with this context."""
 
-    def count(self, text: str) -> int: ...
+    def count(self, text: str) -> int:
+        """Return the number of tokens in the text."""
 
 
 def clip(counter: TokenCounter, text: str, tokens: int) -> str:
-    """The text's beginning and end, within so many tokens, a notice of the cut included."""
-    if text.isascii() and len(text) < tokens:  # No vocabulary splits a byte.
+    """Cut out the text's middle so that it fits in `tokens`, with the notice of the cut."""
+    if text.isascii() and len(text) < tokens:  # Every token covers at least one byte.
         return text
     keep = min(len(text), max(0, tokens) * _MOST_CHARACTERS_PER_TOKEN)
     while True:
@@ -45,27 +48,33 @@ def clip(counter: TokenCounter, text: str, tokens: int) -> str:
 
 
 class Session(Protocol):
-    """A policy's side of one episode."""
+    """A policy's state for one episode, through which that episode's replies are requested."""
 
     @property
-    def counter(self) -> TokenCounter: ...
+    def counter(self) -> TokenCounter:
+        """The token counter for this episode's contexts."""
 
     def adopt(self, correction: Message) -> Message:
-        """A judge's reply, as the policy would hold it had it written it."""
+        """Return a judge's correction in the form of the policy's own replies."""
 
     def given(self, context: Sequence[Message], message: Message) -> Reply:
-        """The harness's reply in the policy's place, counted as if the policy had written it."""
+        """Return a message of the harness as a reply, counted as if the policy had written it."""
 
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
-    ) -> Reply: ...
+    ) -> Reply:
+        """Sample the model's reply to the context, of at most `max_tokens` tokens."""
 
 
 class Policy(Protocol):
+    """A model that many episodes can sample from at once."""
+
     @property
     def vocabulary(self) -> str | None:
-        """Names the tokenizer, where the policy works in token ids."""
+        """A hash of the tokenizer and template, or None if the policy gives no token ids."""
 
-    def session(self, episode: Episode) -> Session: ...
+    def session(self, episode: Episode) -> Session:
+        """Return a session for this episode, which may be new or resumed."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release the policy's connections, threads and processes."""

@@ -19,10 +19,12 @@ from autocompact.models.formats.reasoning import closes_reasoning
 log = logging.getLogger(__name__)
 
 _BROKEN_ENDINGS = ("abort", "error", "failed", "cancelled", "insufficient_system_resource")
-_IN_A_ROW = 3  # So many replies with the same defect are the server's doing.
+_IN_A_ROW = 3  # This many replies in a row with the same defect are blamed on the server.
 
 
 class ChatPolicy:
+    """A policy that sends messages to an OpenAI-compatible chat API."""
+
     vocabulary = None
 
     def __init__(self, config: PolicyConfig, role: str = "policy") -> None:
@@ -30,6 +32,7 @@ class ChatPolicy:
         self._has_warned = False
 
     def session(self, episode: Episode) -> ChatSession:
+        """Return a session that sends this episode's requests through the shared client."""
         return ChatSession(self, episode)
 
     def check_limit(self, usage: Usage, max_tokens: int) -> None:
@@ -42,15 +45,19 @@ class ChatPolicy:
             )
 
     async def close(self) -> None:
+        """Close the connection to the server."""
         await self.client.close()
 
 
 class ChatSession:
+    """One episode's requests to a chat API."""
+
     def __init__(self, policy: ChatPolicy, episode: Episode) -> None:
         self._policy, self._episode = policy, episode
         self.counter = Estimator(episode)
 
     def adopt(self, correction: Message) -> Message:
+        """Give an id to each tool call of the correction, as chat APIs require."""
         turn = len(self._episode.messages)
         calls = [
             structs.replace(call, id=call_id(turn, place))
@@ -59,12 +66,14 @@ class ChatSession:
         return structs.replace(correction, calls=tuple(calls))
 
     def given(self, context: Sequence[Message], message: Message) -> Reply:
+        """Return the message as a reply, with estimated token counts."""
         message = self.adopt(message)
         return Reply(message, "stop", self.counter.usage(context, message), 0.0)
 
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply:
+        """Request a reply. The model may call tools only if the purpose is an action."""
         config, tools = self._policy.config, self._episode.start.tools
         # Reasoning models refuse sampling fields, so they are sent only where the recipe sets them.
         ask = Ask(
@@ -90,7 +99,7 @@ class ChatSession:
         return [self._episode.messages[call.reply] for call in calls if call.purpose != "compress"]
 
     def _checked(self, completion: Completion, purpose: Purpose) -> Message:
-        """Return the reply, unless it shows a fault of the server's, which must not be scored."""
+        """Return the reply, or raise if it shows a server fault, which must not be scored."""
         message, ending, role = completion.message, completion.ending, self._policy.role
         if ending.startswith("content_filter"):
             raise InfrastructureError("the provider's content filter ended a reply")
@@ -99,7 +108,8 @@ class ChatSession:
         own = self._own_replies()
         if ending == "length" and not message.reasoning and any(map(_began_in_reasoning, own)):
             return structs.replace(message, content="", reasoning=message.content, native=None)
-        if purpose == "probe" and message.calls:  # It enters a request with no result after it.
+        # A probe's reply may be sent back with no tool result after it, so it must hold no call.
+        if purpose == "probe" and message.calls:
             return structs.replace(message, calls=(), problem="It called a tool.", native=None)
         latest = [*own[1 - _IN_A_ROW :], message]
         if purpose != "action" or len(latest) < _IN_A_ROW:
@@ -117,7 +127,10 @@ class ChatSession:
         return message
 
     def _is_unparsed_call(self, message: Message) -> bool:
-        """A call that the right parser could not read either is the model's own fault."""
+        """Return whether the reply's text holds a tool call that the server failed to parse.
+
+        A call that the right parser could not read either is the model's fault, and does not count.
+        """
         written = "" if message.calls or message.problem else split_at_call(message.content)[1]
         if "<arg_key>" in written or not written.lstrip().startswith(("<tool_call>", "<function=")):
             return bool(written)
@@ -129,4 +142,5 @@ class ChatSession:
 
 
 def _began_in_reasoning(reply: Message) -> bool:
+    """Return whether the reply shows that the server's prompt opens a block of reasoning."""
     return closes_reasoning(text_of((reply.native or {}).get("content")))

@@ -24,7 +24,10 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 
 
 def body(ask: Ask, at_openai: bool) -> Json:
-    """Other providers refuse fields that they do not know, so some go to OpenAI alone."""
+    """Return the request's body, with None for each field that is not sent.
+
+    Other providers refuse fields that they do not know, so some fields go to OpenAI alone.
+    """
     return {
         "messages": [
             message.native or _spelled(message, ask.provider_wrote) for message in ask.messages
@@ -42,9 +45,10 @@ def body(ask: Ask, at_openai: bool) -> Json:
 
 
 def _spelled(message: Message, own: Sequence[Json]) -> Json:
-    """Spell a message that no provider wrote.
+    """Return a message that the provider did not write, in the API's form.
 
-    A reply by the judge or a strategy gets the fields that this provider wants on its own.
+    A reply by the judge or a strategy gets the extra fields that the provider's `own` replies have,
+    since the provider requires them.
     """
     chat = message.as_chat(json.dumps)
     if message.role != "assistant":
@@ -59,7 +63,7 @@ def _spelled(message: Message, own: Sequence[Json]) -> Json:
 
 
 def read(answer: Json, turn: int) -> Completion:
-    """Raises ValueError if the answer holds no reply."""
+    """Parse the server's answer, or raise `ValueError` if it holds no reply."""
     choice = next(iter(objects(answer.get("choices"))), {})
     finish = choice.get("finish_reason")
     ending = "stop" if finish in _FINISHED else str(finish).lower()

@@ -15,13 +15,19 @@ _BETWEEN = Message("assistant", "harness", "I have read the result.")
 
 
 class Client:
+    """Sends requests to a chat API, in the form of Chat Completions or of Responses."""
+
     def __init__(self, config: PolicyConfig | JudgeConfig, role: str) -> None:
         self._config, self._endpoint = config, Endpoint(config, role)
         self._api = chat_api if config.api == "chat" else responses_api
         self._alternates = False
 
     async def complete(self, ask: Ask, turn: int = 0) -> Completion:
-        """`turn` makes the ids of calls unique, where the provider gives none."""
+        """Send a request, and return the parsed reply.
+
+        `turn` makes the ids of tool calls unique if the provider gives none. Once a server has
+        demanded alternating roles, every later request is rewritten to have them.
+        """
         if not self._alternates:
             try:
                 return await self._complete(ask, turn)
@@ -30,6 +36,7 @@ class Client:
         return await self._complete(replace(ask, messages=[*_alternating(ask.messages)]), turn)
 
     async def close(self) -> None:
+        """Close the connection to the server."""
         await self._endpoint.close()
 
     async def _complete(self, ask: Ask, turn: int) -> Completion:
@@ -46,7 +53,11 @@ class Client:
 
 
 def _alternating(messages: Sequence[Message]) -> Iterator[Message]:
-    """Mistral's models take a user's message only after a reply, so join them or put one in."""
+    """Yield the messages so that no user message follows a user message or a tool's result.
+
+    Mistral's models require that. Adjacent user messages are joined, and a short reply is inserted
+    after a tool's result.
+    """
     held = messages[0]
     for message in messages[1:]:
         if held.role == message.role == "user":

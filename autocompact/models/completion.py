@@ -1,4 +1,4 @@
-"""What the two chat APIs share: the form of a request, and the tolerant reading of an answer."""
+"""What the two chat APIs share: a neutral form of request, and lenient parsing of answers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,23 +14,26 @@ NO_TEXT = "(no reply)"  # Several providers refuse an assistant's message that i
 
 @dataclass(frozen=True)
 class Ask:
-    """A request, in neither API's words. A field that is None is not sent."""
+    """A request in a form that suits both APIs. A field that is None is not sent."""
 
     messages: Sequence[Message]
     max_tokens: int
     tools: Sequence[ToolSchema] = ()
     may_call: bool = True
-    schema: Json | None = None  # Of a reply that must be JSON.
+    schema: Json | None = None  # The JSON schema that the reply must follow.
     temperature: float | None = None
     top_p: float | None = None
     reasoning_effort: str | None = None
     seed: int = 0
-    provider_wrote: Sequence[Json] = ()  # Its replies so far, which show the fields that it wants.
-    cache_key: str | None = None  # Sends an episode's requests to one of the provider's caches.
+    # The provider's replies so far, which show the extra fields that it requires.
+    provider_wrote: Sequence[Json] = ()
+    cache_key: str | None = None  # Requests with the same key are routed to the same prefix cache.
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A chat API's parsed reply, with how it ended and its reported token counts."""
+
     message: Message
     ending: str  # `stop` for a whole reply, `length` for a cut one, or the server's own word.
     usage: Usage | None
@@ -45,10 +48,10 @@ def call_id(turn: int, place: int) -> str:
 def read_reply(
     text: str, reasoning: str, listed: Sequence[tuple[Any, Any, Any]], ending: str, turn: int
 ) -> Message:
-    """Make a message of a reply's parts. `listed` has each call's name, arguments and id.
+    """Build a message from a reply's parts. `listed` has each call's name, arguments and id.
 
-    A reply that cannot be acted on has its calls as text, since servers refuse a history that
-    holds a broken call.
+    If the reply cannot be acted on, its calls are kept as text, because servers refuse a history
+    that holds a broken call.
     """
     inline, answer = split_reasoning(text, opened=not reasoning and closes_reasoning(text))
     reasoning, problem = reasoning or inline, CUT_OFF if ending == "length" else None

@@ -1,4 +1,4 @@
-"""Draws the local sampler's next tokens, with vLLM's sampling fields in vLLM's order."""
+"""Draws the local sampler's next tokens, applying vLLM's sampling options in vLLM's order."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,10 @@ def draw(
     made: Sequence[list[int]],
     fields: Mapping[str, Any],
 ) -> list[tuple[int, float]]:
-    """Return each row's token and log-probability. A draw depends on its seed, not on its batch.
+    """Sample one token for each request, and return it with its log-probability.
 
-    `made` has the tokens that each row has drawn so far, and `fields` is `policy.request`.
+    A draw depends on the request's seed, and not on the rest of the batch. `made` has the tokens
+    that each request has drawn so far, and `fields` is `policy.request`.
     """
     logits = logits.double()
     if (penalty := fields.get("repetition_penalty") or 1) != 1:

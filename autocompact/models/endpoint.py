@@ -1,4 +1,4 @@
-"""Posts requests to an OpenAI-compatible server, and acts on the table in failures.py."""
+"""Posts requests to an OpenAI-compatible server, and handles failures as failures.py says."""
 
 import logging
 import os
@@ -22,9 +22,10 @@ from autocompact.models.failures import NO_STATUS, QUOTA, RATE_LIMIT
 log = logging.getLogger(__name__)
 
 OPENAI_KEY = "OPENAI_API_KEY"
-_ATTEMPTS = 3  # Where there is no outage to wait out.
-_ATTEMPTS_ALONE = 5  # While the server answers other requests.
+_ATTEMPTS = 3  # The attempts at a request if the server is not known to be up.
+_ATTEMPTS_ALONE = 5  # The attempts at a request that fails while the server answers others.
 _BACKOFF = tenacity.wait_exponential(0.5, max=10) + tenacity.wait_random(0, 0.5)
+# These field names are also ordinary words, so an error that has one need not mean the field.
 _EVERYDAY_WORDS = {"input", "messages", "model", "prompt", "text"}
 
 
@@ -34,11 +35,11 @@ class Unanswered(InfrastructureError):
 
 @dataclass
 class _Failed(Exception):
-    """One attempt's failure."""
+    """The failure of one attempt at a request."""
 
     status: int
     words: str
-    arrived: bool = True
+    arrived: bool = True  # Whether the request may have reached the server.
     headers: Mapping[str, str] = field(default_factory=dict)
     began: float = 0
 
@@ -48,6 +49,7 @@ class _Failed(Exception):
 
 
 def is_openai(config: PolicyConfig | JudgeConfig) -> bool:
+    """Return whether the settings point at OpenAI's own API."""
     return not config.url or config.url.lower().startswith("https://api.openai.com/")
 
 
@@ -58,19 +60,21 @@ def read_key(config: PolicyConfig | JudgeConfig) -> str:
 
 
 class Endpoint:
+    """A connection to an OpenAI-compatible server, which waits out rate limits and outages."""
+
     def __init__(
         self, config: PolicyConfig | JudgeConfig, role: str = "policy", key: str | None = None
     ) -> None:
-        """`role` is the section of the recipe, which error messages name."""
+        """Set up the client. `role` is the section of the recipe that error messages name."""
         self._config, self._role, self._key = config, role, key or read_key(config)
         self._has_answered = self._is_up = False
-        self._latest_answered = 0.0  # When the latest request that got its answer was sent.
+        self._latest_answered = 0.0  # The time at which the latest answered request was sent.
         self._client = openai.AsyncOpenAI(
             base_url=config.url, api_key=self._key or "none", timeout=config.timeout, max_retries=0
         )
 
     async def post(self, path: str, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
-        """Return the answer, and the seconds that the last attempt took."""
+        """Post a request, and return the answer and the seconds that the last attempt took."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(self._may_pass),
             wait=_pause,
@@ -83,6 +87,7 @@ class Endpoint:
             raise self._blame(failed, body) from None
 
     async def close(self) -> None:
+        """Close the HTTP client."""
         await self._client.close()
 
     async def _attempt(self, path: str, content: bytes) -> tuple[dict[str, Any], float]:
@@ -105,13 +110,16 @@ class Endpoint:
         return answer, raw.elapsed.total_seconds()
 
     def _may_pass(self, error: BaseException) -> bool:
+        """Return whether the failure may be temporary, so that the request is worth retrying."""
         if not isinstance(error, _Failed):
             return False
-        # A judge's ledger must account for each request that may have been served.
+        # The judge's spending cap must count each request that may have been served, so such a
+        # request is not repeated here.
         unaccounted = self._role == "judge" and error.status == NO_STATUS and error.arrived
         return bool(error.fault.patience) and not unaccounted
 
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        """Return whether to stop retrying a request."""
         failed: Any = state.outcome and state.outcome.exception()
         patience = min(failed.fault.patience, self._config.timeout)
         is_outage = failed.fault not in (QUOTA, RATE_LIMIT)
@@ -123,11 +131,12 @@ class Endpoint:
             return state.attempt_number >= _ATTEMPTS
         if state.attempt_number == _ATTEMPTS:
             log.warning("trying for up to %g s: %s", patience, self._describe(failed))
-        # Others were answered in the latter half of this request's wait.
+        # If others were answered in the latter half of the wait, only this request is failing.
         only_this = is_outage and self._latest_answered > failed.began - state.idle_for / 2
         return only_this and state.attempt_number >= _ATTEMPTS_ALONE
 
     def _blame(self, failed: _Failed, body: dict[str, Any]) -> Exception:
+        """Return the exception to raise for a request's final failure, with advice for the user."""
         text, kind, advice = self._describe(failed), failed.fault.raises, failed.fault.advice
         if failed.status == NO_STATUS and failed.arrived:
             kind = Unanswered
@@ -138,12 +147,14 @@ class Endpoint:
         return kind(f"{advice.format(role=self._role)}. {text}" if advice else text)
 
     def _describe(self, failed: _Failed) -> str:
+        """Describe a failure in one short text, with the API key removed."""
         words = failed.words.replace(self._key, "[key]") if self._key else failed.words
         status = f"HTTP {failed.status}: " if failed.status else ""
         return f"{self._config.url or self._client.base_url.host}: {status}{words[:500]}"
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
+    """Return the seconds to wait before a retry: what the server asks for, or else a backoff."""
     failed: Any = state.outcome and state.outcome.exception()
     for header, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(KeyError, ValueError):

@@ -1,4 +1,4 @@
-"""Sizes for a policy whose tokenizer we do not have."""
+"""Estimates token counts for a policy whose tokenizer is not available."""
 
 import json
 import re
@@ -10,21 +10,24 @@ from msgspec.structs import replace
 
 from autocompact.episode import Episode, Message, Usage, begins_with
 
-# Finer than real vocabularies split, so that an estimate errs on the high side.
+# This splits more finely than real tokenizers do, so that an estimate errs on the high side.
 _TOKEN = re.compile(r"[A-Za-z]{1,6}| {2,16}|[^ ]")
-_FRAME_TOKENS = 10  # What a template puts around a message.
-# No vocabulary comes near either, so a count below what they imply cannot be right.
-_MOST_WORDS, _MOST_CHARACTERS = 8, 200  # In a token.
+_FRAME_TOKENS = 10  # The tokens that a chat template puts around a message.
+# No real token holds nearly this many words or characters, so a reported count that implies
+# more cannot be right.
+_MOST_WORDS, _MOST_CHARACTERS = 8, 200
 
 
 class Estimator:
+    """A token counter that combines the server's reported counts with estimates from the text."""
+
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
         self._estimates: dict[Message, int] = {}
         self._least = cache(_fewest_tokens)
 
     def size(self, context: Sequence[Message]) -> int:
-        """The endpoint's own count for the part that it has seen, and an estimate for the rest."""
+        """Return the server's count for the prefix that it has seen, plus an estimated rest."""
         exchanges = self._episode.exchanges
         own = (e for e in reversed(exchanges) if e.call.purpose != "compress")
         for exchange in (*islice(own, 2), *exchanges[:1]):  # The latest may be a dropped probe.
@@ -45,13 +48,16 @@ class Estimator:
         if usage.output < _fewest_tokens(reply):
             return replace(usage, output=visible)
         if not usage.reasoning and usage.output > 2 * visible + _FRAME_TOKENS:
-            return replace(usage, reasoning=usage.output - visible)  # It is hidden, and not named.
+            # The excess must be reasoning that the provider neither shows nor reports.
+            return replace(usage, reasoning=usage.output - visible)
         return usage
 
     def count(self, text: str) -> int:
+        """Estimate the number of tokens in the text."""
         return len(_TOKEN.findall(text))
 
     def message_size(self, message: Message) -> int:
+        """Estimate a message's tokens, with its reasoning, its calls and the template's frame."""
         if message not in self._estimates:
             calls = [self.count(f"{c.name}{c.arguments}") + _FRAME_TOKENS for c in message.calls]
             text = self.count(message.content) + self.count(message.reasoning)
@@ -60,5 +66,6 @@ class Estimator:
 
 
 def _fewest_tokens(message: Message) -> float:
+    """Return a lower bound on the message's tokens under any tokenizer."""
     text = message.content + "".join(f"{call.name}{call.arguments}" for call in message.calls)
     return max(len(text.split()) / _MOST_WORDS, len(text) / _MOST_CHARACTERS)

@@ -1,4 +1,4 @@
-"""Whose fault a failed request is, and what follows: wait, end the episode, or stop the job."""
+"""Classifies failed requests, to decide whether to retry, end the episode or stop the job."""
 
 import re
 from collections.abc import Container, Iterator
@@ -12,12 +12,12 @@ NO_STATUS = 0  # The connection failed, or no answer came in time.
 
 @dataclass(frozen=True)
 class Fault:
-    """A row of the table."""
+    """One kind of failure: how to recognize it, how long to retry, and what to raise."""
 
     statuses: Container[int]
-    words: str  # A pattern that the server's message must hold.
+    words: str  # A regular expression to search for in the server's message.
     raises: type[Exception]
-    patience: float = 0  # Seconds for which the request is repeated first, within `timeout`.
+    patience: float = 0  # Seconds for which the request is retried, at most the recipe's `timeout`.
     advice: str = ""  # `{role}` stands for the section of the recipe, such as `policy`.
 
 
@@ -40,28 +40,30 @@ QUOTA = Fault(_ERRORS, r"insufficient_quota|billing_not|credit balance", Stopped
 RATE_LIMIT = Fault([429], "", InfrastructureError, inf)
 # The first row that matches applies.
 FAULTS = (
-    # The account's. Some providers use QUOTA's words for a throttle that clears in a minute.
+    # The account is at a limit. QUOTA is retried for a while, because some providers use its
+    # words for a throttle that clears in a minute.
     Fault([402], "", Stopped, 0, _QUOTA),
     QUOTA,
     RATE_LIMIT,
-    # The request's, and we can mend it.
+    # The request is at fault, and the caller can change it.
     Fault(_ERRORS, _OVERFLOW, WindowExceeded),
     Fault([413], "", WindowExceeded),
     Fault(_ERRORS, r"role\W+user\W+after|roles must alternate|user.{0,40}after.{0,20}tool",
           RolesMustAlternate),
-    # The settings'. Every episode would meet it.
+    # The settings are wrong, so every episode would fail.
     Fault([401], "", UserError, 0, _KEY),
     Fault([400], r"api.key", UserError, 0, _KEY),
     Fault([404, 405], "", UserError, 0, "check {role}.url and {role}.model"),
-    # The server's. A 500 often belongs to one request, so it is waited for less.
+    # The server is at fault. A 500 often concerns only one request, so it is retried for less long.
     Fault(_OUTAGE, "", InfrastructureError, inf),
     Fault([500], "", InfrastructureError, 90),
-    # This episode's: a filter, or something in its text that the server cannot take.
+    # Only this episode is affected: a filter, or the server itself, refuses something in its text.
     Fault(range(1000), "", Rejected),
 )  # fmt: skip
 
 
 def find_fault(status: int, words: str) -> Fault:
+    """Return the first of `FAULTS` that matches this HTTP status and error message."""
     return next(
         fault
         for fault in FAULTS
@@ -78,7 +80,7 @@ def _texts(value: object, depth: int = 8) -> Iterator[str]:
     if isinstance(value, str) and value.strip():
         yield value.strip()
     elif isinstance(value, dict | list) and depth:
-        # A copy of our own request would be searched for the table's words.
+        # Skip echoes of our own request, whose text might match a pattern in `FAULTS`.
         echoes = ("input", "flagged_input", "object")
         items = (
             [v for k, v in value.items() if k not in echoes] if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""The policy that a recipe names. Each back end's libraries are imported only if it is used."""
+"""Loads the policy that a recipe names. A back end's libraries are imported only if it is used."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from autocompact.models.tokens import Sampler, TokenPolicy
 
 
 def load_counter(settings: PolicyConfig, tools: Sequence[ToolSchema] = ()) -> TokenCounter:
-    """Measures as the policy would, without loading its weights."""
+    """Return the policy's token counter, without loading the model's weights."""
     if settings.backend == "chat":
         return Estimator(Episode(Start(FORMAT_VERSION, "", "", "", 0, 0, list(tools))))
 
@@ -23,6 +23,7 @@ def load_counter(settings: PolicyConfig, tools: Sequence[ToolSchema] = ()) -> To
 
 
 def takes_parallel_calls(settings: PolicyConfig) -> bool:
+    """Return whether the policy's format allows several tool calls in one reply."""
     if settings.backend == "chat":
         return True
 
@@ -34,12 +35,16 @@ def takes_parallel_calls(settings: PolicyConfig) -> bool:
 def load_policy(
     config: RolloutConfig, sampler: Sampler | None = None, role: str = "policy"
 ) -> Policy:
-    """`sampler` stands in for the one that the settings name. Errors name the section `role`."""
+    """Return the policy that `config.policy` describes.
+
+    `sampler` replaces the sampler that the settings name. `role` is the section of the recipe that
+    error messages name.
+    """
     settings = config.policy
     if settings.backend == "chat":
         from autocompact.models.chat import ChatPolicy
 
-        if config.edition == 1:  # It sent the seed to every server.
+        if config.edition == 1:  # Edition 1 sends the seed to every server, not only to OpenAI.
             settings = replace(settings, request={"seed": "$seed"} | settings.request)
         return ChatPolicy(settings, role)
 
@@ -51,7 +56,11 @@ def load_policy(
 def load_helper(
     config: RolloutConfig, helper: HelperConfig, role: str
 ) -> tuple[Policy | None, HelperConfig]:
-    """Its own model, if it has one, and its settings within the window that it really has."""
+    """Return the policy of a compressor or optimizer, and its settings.
+
+    The policy is None if the helper has no model of its own. The settings are cut down to the
+    window that the model really has, where that is known.
+    """
     if not helper.model:
         return None, _within(helper, config.context.window)
     if helper.backend == "local":
@@ -63,12 +72,14 @@ def load_helper(
 
 
 def _within(helper: HelperConfig, most: int) -> HelperConfig:
+    """Return the helper's settings, with a window of at most `most` tokens."""
     window = min(helper.window, most)
     reply_tokens = helper.reply_tokens and min(helper.reply_tokens, window // 2)
     return replace(helper, window=window, reply_tokens=reply_tokens)
 
 
 def load_sampler(config: RolloutConfig, role: str = "policy") -> Sampler:
+    """Return a sampler of token ids: a running vLLM server, a new one, or a local model."""
     if config.policy.backend == "vllm":
         from autocompact.models.served import ServedSampler
         from autocompact.models.vllm import VllmSampler

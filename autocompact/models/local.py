@@ -14,13 +14,21 @@ from autocompact.errors import InfrastructureError
 from autocompact.models.draw import draw
 from autocompact.models.tokens import Generation, Request
 
-_SLICE_TOKENS = 32  # After so many, waiting requests and new weights get their turn.
-_JOINT_PREFILL = 64  # More new tokens are read alone, or the whole batch would be padded to them.
+# A batch pauses after this many tokens, to let in waiting requests and new weights.
+_SLICE_TOKENS = 32
+# A prompt with this many new tokens or more is prefilled alone, so that the rest of the batch is
+# not padded to its length.
+_JOINT_PREFILL = 64
 _PREFILL_CHUNK = 1024
-_GATHER_SECONDS = 0.02  # A forward pass costs nearly the same for one request as for many.
+# Wait this long for more requests, as a forward pass costs nearly the same for one as for many.
+_GATHER_SECONDS = 0.02
+
+type States = torch.Tensor  # One sequence's KV cache: layers x 2 x heads x tokens x depth.
 
 
 class LocalSampler:
+    """A sampler that runs a transformers model on a worker thread, and batches the requests."""
+
     def __init__(self, model: Any, config: PolicyConfig) -> None:
         self.model = model.eval()
         self._config = config
@@ -30,17 +38,21 @@ class LocalSampler:
         self._cache = PrefixCache(config.cache_tokens)
         self._waiting: list[tuple[Request, asyncio.Future[Generation]]] = []
         self._server: asyncio.Task[None] | None = None
-        self._thread = ThreadPoolExecutor(1)  # One, so that weights never change under a batch.
+        # There is only one thread, so that the weights never change during a batch.
+        self._thread = ThreadPoolExecutor(1)
 
     async def sample(self, request: Request) -> Generation:
+        """Queue the request for the next batch, and return its tokens, which may be unfinished."""
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((request, future))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
-        piece: Generation = await future
-        return piece
+        generation: Generation = await future
+        return generation
 
     async def load(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
+        """Copy in new weights between two batches, and clear the prefix cache."""
+
         def swap() -> None:
             for name, parameter in self.model.named_parameters():
                 parameter.data.copy_(weights[name].detach())
@@ -50,11 +62,13 @@ class LocalSampler:
         await asyncio.wrap_future(self._thread.submit(swap))
 
     async def close(self) -> None:
+        """Stop serving requests, and shut down the worker thread."""
         if self._server:
             self._server.cancel()
         self._thread.shutdown(cancel_futures=True)
 
     async def _serve(self) -> None:
+        """Run batches until no request is waiting."""
         while self._waiting:
             if len(self._waiting) < self._config.batch_size:
                 await asyncio.sleep(_GATHER_SECONDS)
@@ -72,6 +86,7 @@ class LocalSampler:
                     future.set_result(work.result()[index])
 
     def _take_batch(self) -> list[tuple[Request, asyncio.Future[Generation]]]:
+        """Dequeue as many requests as `batch_size` and the size of the KV cache allow."""
         waiting = [entry for entry in self._waiting if not entry[1].done()]
         size, longest = 0, 0
         for request, _ in waiting[: self._config.batch_size]:
@@ -85,7 +100,7 @@ class LocalSampler:
     @torch.inference_mode()
     def _one_by_one(self, requests: Sequence[Request]) -> list[Generation]:
         """Sample whole replies with the model's own cache, which is not kept between turns."""
-        pieces, fields = [], self._config.sampler_request
+        generations, fields = [], self._config.sampler_request
         for request in requests:
             began, cache, feed = time.monotonic(), None, request.prompt
             ids: list[int] = []
@@ -97,12 +112,13 @@ class LocalSampler:
                 cache, feed = output.cache, [token]
                 ids.append(token)
                 logprobs.append(logprob)
-            pieces.append(Generation(ids, logprobs, self._version, time.monotonic() - began))
-            self.busy_seconds += pieces[-1].seconds
-        return pieces
+            generations.append(Generation(ids, logprobs, self._version, time.monotonic() - began))
+            self.busy_seconds += generations[-1].seconds
+        return generations
 
     @torch.inference_mode()
     def _together(self, requests: Sequence[Request]) -> list[Generation]:
+        """Sample up to `_SLICE_TOKENS` tokens for each request, in one batch."""
         began = time.monotonic()
         found = [self._cache.find(request.session, request.prompt[:-1]) for request in requests]
         pasts = [self._prefill(r.prompt, past) for r, past in zip(requests, found, strict=True)]
@@ -122,7 +138,7 @@ class LocalSampler:
                 break
         for request, made, states in zip(requests, ids, rows.states(), strict=True):
             self._cache.put(request.session, request.prompt + made[:-1], states)
-        # Each request's share of the work, so that an episode's clock does not grow with the load.
+        # Charge each request only its share, so that an episode's time does not grow with the load.
         seconds = (time.monotonic() - began) / len(requests)
         self.busy_seconds += seconds * len(requests)
         return [
@@ -131,6 +147,7 @@ class LocalSampler:
         ]
 
     def _prefill(self, prompt: list[int], past: States | None) -> States | None:
+        """Return `past` extended to all but the prompt's last token, if many tokens are new."""
         unread = prompt[_length(past) : -1]
         if len(unread) < _JOINT_PREFILL:
             return past
@@ -173,7 +190,7 @@ class _Rows:
                 self._cache.update(keys, values, layer)
 
     def forward(self, feed: Sequence[list[int]]) -> torch.Tensor:
-        """The logits after each row's new tokens."""
+        """Feed each row its new tokens, and return the logits after its last one."""
         width = max(map(len, feed))
         padded = [[-1] * (width - len(tokens)) + tokens for tokens in feed]
         ids = torch.tensor(padded, device=self._mask.device)
@@ -189,6 +206,7 @@ class _Rows:
         return logits[:, -1]
 
     def states(self) -> list[States]:
+        """Return each row's keys and values, without the padding."""
         layers: list[Any] = self._cache.layers
         joint = torch.stack([states for layer in layers for states in (layer.keys, layer.values)])
         joint = joint.unflatten(0, (-1, 2))
@@ -197,17 +215,16 @@ class _Rows:
         ]
 
 
-type States = torch.Tensor  # Layers x (keys, values) x heads x tokens x depth.
-
-
 class PrefixCache:
+    """Keeps the KV cache of each session's latest sequence, and evicts the least recently used."""
+
     def __init__(self, max_tokens: int) -> None:
         self._max_tokens = max_tokens
         self._tokens = 0
         self._entries: dict[str, tuple[list[int], States]] = {}  # Least recently used first.
 
     def find(self, session: str, ids: list[int]) -> States | None:
-        """The states of the longest known beginning of `ids`."""
+        """Return the states of the longest cached prefix of `ids`, or None if there is none."""
         if session not in self._entries:
             return None
         known, states = self._entries[session]
@@ -217,6 +234,7 @@ class PrefixCache:
         return states[..., :shared, :] if shared else None
 
     def put(self, session: str, ids: list[int], states: States) -> None:
+        """Replace the session's entry, and evict others until it fits."""
         self._drop(session)
         while self._entries and self._tokens + len(ids) > self._max_tokens:
             self._drop(next(iter(self._entries)))
@@ -224,6 +242,7 @@ class PrefixCache:
         self._tokens += len(ids)
 
     def clear(self) -> None:
+        """Drop every entry."""
         self._entries.clear()
         self._tokens = 0
 

@@ -1,4 +1,4 @@
-"""A recipe's `request` key, with which a user adds, moves or removes any field of a request."""
+"""Applies and checks a recipe's `request` key, which adds, moves or removes a request's fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from autocompact.config import PolicyConfig
 from autocompact.errors import UserError
 
-# These leave the model's distribution as the learner computes it. We state each of them, as vLLM
-# fills a field that is left out from the checkpoint's generation config.
+# With these values the sampler's distribution is the one that the learner computes. Each is always
+# sent, because vLLM fills a missing field from the checkpoint's generation config.
 NEUTRAL = {
     "top_k": -1,
     "min_p": 0.0,
@@ -16,7 +16,7 @@ NEUTRAL = {
     "frequency_penalty": 0.0,
 }
 LOCAL_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# The record of token ids, and the continuing of interrupted replies, depend on these.
+# Users may not set these: recording token ids and continuing interrupted replies depend on them.
 _OURS_WITH_IDS = {"prompt", "max_tokens", "logprobs", "return_token_ids", "stop", "stop_token_ids"}
 
 
@@ -47,6 +47,7 @@ def amended(
 
 
 def check_request(request: Mapping[str, Any], role: str) -> None:
+    """Raise `UserError` if the fields ask for a streamed reply, which is not supported."""
     if request.get("stream"):
         raise UserError(f"{role}.request.stream: replies are read whole")
 

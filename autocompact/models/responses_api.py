@@ -21,6 +21,7 @@ _FEWEST_TOKENS = 16  # The API refuses a lower limit.
 
 
 def body(ask: Ask, at_openai: bool) -> Json:
+    """Return the request's body, with None for each field that is not sent."""
     tools = [{"type": "function", **tool["function"], "strict": False} for tool in ask.tools]
     return {
         "input": [item for message in ask.messages for item in _items(message)],
@@ -39,6 +40,7 @@ def body(ask: Ask, at_openai: bool) -> Json:
 
 
 def _items(message: Message) -> list[Json]:
+    """Return a message as the API's input items."""
     if message.native:
         return list(message.native["output"])
     if message.role == "tool":
@@ -55,7 +57,7 @@ def _items(message: Message) -> list[Json]:
 
 
 def read(answer: Json, turn: int) -> Completion:
-    """Raises ValueError if the answer holds no reply."""
+    """Parse the server's answer, or raise `ValueError` if it holds no reply."""
     if not isinstance(answer.get("output"), list):
         raise ValueError("its answer has no `output`")
     status, output = answer.get("status") or "completed", objects(answer["output"])

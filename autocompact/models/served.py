@@ -22,12 +22,13 @@ from autocompact.utils.files import find_model
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS = 7200  # It may have to download the weights.
+_START_SECONDS = 7200  # The server may have to download the weights first.
 _ENDING_SECONDS = 60
 _MIDDLEWARE = Path(__file__).with_name("vllm_middleware")
 
 
 def server_command(config: RolloutConfig, port: int) -> list[str]:
+    """Return the `vllm serve` command that serves the policy on this loopback port."""
     policy = config.policy
     options: dict[str, object] = {
         "host": "127.0.0.1",
@@ -64,6 +65,8 @@ def _variables(config: RolloutConfig, key: str) -> dict[str, str]:
 
 
 class ServedSampler(VllmSampler):
+    """A sampler that starts its own vLLM server, and waits until the server is ready."""
+
     def __init__(self, config: RolloutConfig) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -87,10 +90,12 @@ class ServedSampler(VllmSampler):
             raise
 
     async def sample(self, request: Request) -> Generation:
+        """Sample from the server, or raise `UserError` if its process has ended."""
         self._check_alive()
         return await super().sample(request)
 
     async def close(self) -> None:
+        """Close the connection, and stop the server."""
         await super().close()
         self._stop()
 

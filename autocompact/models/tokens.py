@@ -15,13 +15,15 @@ from autocompact.models.formats.chat import ChatFormat
 from autocompact.models.formats.encoder import ContextEncoder
 from autocompact.models.request import NEUTRAL
 
-_EMPTY_PIECES = 50  # In a row, before the sampler counts as stalled.
+_EMPTY_GENERATIONS = 50  # After this many in a row, the sampler counts as stalled.
 
 
 @dataclass(frozen=True)
 class Request:
+    """A request for a sampler to continue a prompt of token ids."""
+
     session: str  # Requests of one session share a prefix, so they go to one cache.
-    prompt: list[int]  # On loan: it changes once the sampler has answered.
+    prompt: list[int]  # The caller changes this list after the answer, so copy it to keep it.
     max_tokens: int
     seed: int
     stop_ids: list[int]
@@ -29,6 +31,7 @@ class Request:
     top_p: float
 
     def vllm_fields(self) -> dict[str, Any]:
+        """Return the sampling parameters under vLLM's names."""
         return {
             "max_tokens": self.max_tokens,
             "seed": self.seed,
@@ -45,44 +48,57 @@ class Generation:
 
     ids: list[int]
     logprobs: list[float]
-    version: int = 0
+    version: int = 0  # The version of the weights that sampled the tokens.
     seconds: float = 0.0
-    cached: int | None = None
+    cached: int | None = None  # The prompt tokens that hit the prefix cache, if that is known.
 
 
 class Sampler(Protocol):
-    async def sample(self, request: Request) -> Generation: ...
+    """Continues prompts of token ids, and gives the log-probability of each new token."""
 
-    async def close(self) -> None: ...
+    async def sample(self, request: Request) -> Generation:
+        """Return new tokens for the prompt. If they stop early, the caller asks for the rest."""
+
+    async def close(self) -> None:
+        """Release the sampler's connections, threads and processes."""
 
 
 @dataclass(frozen=True)
 class TokenPolicy:
+    """A policy that renders messages as token ids, and records exactly the ids that it samples."""
+
     chat: ChatFormat
     sampler: Sampler
     config: PolicyConfig
 
     @property
     def vocabulary(self) -> str:
+        """A hash of the tokenizer and the chat template."""
         return self.chat.vocabulary
 
     def session(self, episode: Episode) -> TokenSession:
+        """Return a session that encodes this episode's contexts incrementally."""
         return TokenSession(self, episode)
 
     async def close(self) -> None:
+        """Close the sampler."""
         await self.sampler.close()
 
 
 class TokenSession:
+    """One episode's requests to a sampler of token ids."""
+
     def __init__(self, policy: TokenPolicy, episode: Episode) -> None:
         self._policy, self._chat, self._episode = policy, policy.chat, episode
         self.counter = ContextEncoder(policy.chat, episode.start.tools)
         self._latest: tuple[list[Message], Message] | None = None  # A context, and its reply.
 
     def adopt(self, correction: Message) -> Message:
+        """Return the correction with the token ids that the chat template gives it."""
         return structs.replace(correction, ids=self._chat.reply(correction))
 
     def given(self, context: Sequence[Message], message: Message) -> Reply:
+        """Return the message as a reply, with its own and its prompt's token ids."""
         message, prompt = self.adopt(message), self.counter.lend(context)
         known = self._known_tokens(context, prompt)
         usage = Usage(len(prompt), len(message.ids or ()))
@@ -91,51 +107,52 @@ class TokenSession:
     async def reply(
         self, context: Sequence[Message], purpose: Purpose, max_tokens: int, seed: int
     ) -> Reply:
+        """Sample a reply, and keep its token ids, log-probabilities and weight versions."""
         config, prompt, stops = self._policy.config, self.counter.lend(context), self._chat.stop_ids
         sampling = config.sampling_temperature, config.top_p or 1.0
         request = Request(self._episode.start.id, prompt, max_tokens, seed, stops, *sampling)
-        pieces = await self._sample_whole(request)
-        ids = self._chat.shared([token for piece in pieces for token in piece.ids])
+        generations = await self._sample_whole(request)
+        ids = self._chat.shared([token for generation in generations for token in generation.ids])
         finish: Finish = "stop" if ids[-1] in stops else "length"
         message = structs.replace(
             self._chat.read(ids, self._episode.start.tools),
             ids=ids,
-            logprobs=[value for piece in pieces for value in piece.logprobs],
-            versions=[piece.version for piece in pieces for _ in piece.ids],
+            logprobs=[value for generation in generations for value in generation.logprobs],
+            versions=[generation.version for generation in generations for _ in generation.ids],
         )
-        usage = Usage(len(prompt), len(ids), pieces[0].cached)
-        seconds = sum(piece.seconds for piece in pieces)
+        usage = Usage(len(prompt), len(ids), generations[0].cached)
+        seconds = sum(generation.seconds for generation in generations)
         known = self._known_tokens(context, prompt)
         self._latest = [*context], message
         return Reply(message, finish, usage, seconds, bool(known), prompt[known:])
 
     async def _sample_whole(self, request: Request) -> list[Generation]:
-        """An interrupted reply goes on where it stopped, with the tokens that it has left."""
-        pieces: list[Generation] = []
+        """Sample until the reply is complete, continuing it after each interruption."""
+        generations: list[Generation] = []
         empty, timeout = 0, self._policy.config.timeout
-        while empty < _EMPTY_PIECES:
+        while empty < _EMPTY_GENERATIONS:
             try:
                 async with asyncio.timeout(timeout):
-                    piece = await self._policy.sampler.sample(request)
+                    generation = await self._policy.sampler.sample(request)
             except TimeoutError:
                 raise InfrastructureError(f"the sampler was silent for {timeout:g} s") from None
-            made = len(piece.ids)
-            if made != len(piece.logprobs) or made > request.max_tokens:
+            made = len(generation.ids)
+            if made != len(generation.logprobs) or made > request.max_tokens:
                 raise InfrastructureError("the sampler's ids and log-probabilities do not add up")
-            pieces.append(piece)
-            if made == request.max_tokens or (made and piece.ids[-1] in request.stop_ids):
-                return pieces
+            generations.append(generation)
+            if made == request.max_tokens or (made and generation.ids[-1] in request.stop_ids):
+                return generations
             empty = 0 if made else empty + 1
             request = replace(
                 request,
-                prompt=request.prompt + piece.ids,
+                prompt=request.prompt + generation.ids,
                 max_tokens=request.max_tokens - made,
                 seed=request.seed + made,
             )
         raise InfrastructureError("the sampler keeps returning no tokens")
 
     def _known_tokens(self, context: Sequence[Message], prompt: list[int]) -> int:
-        """The length of the segment so far, if the prompt extends it, and else 0."""
+        """Return the length of the current segment if the prompt extends it, and otherwise 0."""
         if self._latest and self._episode.exchanges:
             (asked, answer), last = self._latest, self._episode.exchanges[-1]
             if last.reply is answer and begins_with(context, [*asked, answer]):
@@ -144,6 +161,7 @@ class TokenSession:
         return len(known) if prompt[: len(known)] == known else 0
 
     def _segment_so_far(self) -> list[int]:
+        """Return the token ids of the current segment, from the episode's record."""
         exchanges = [e for e in self._episode.exchanges if e.call.purpose != "compress"]
         first = max((i for i, e in enumerate(exchanges) if not e.call.extends), default=0)
         ids: list[int] = []

@@ -1,4 +1,4 @@
-"""A running vLLM server, through its completions route: token ids in, token ids out."""
+"""Samples token ids from a running vLLM server, through its completions route."""
 
 from typing import Annotated
 
@@ -27,10 +27,13 @@ class _Answer(Struct):
 
 
 class VllmSampler:
+    """A sampler that sends token ids to the vLLM server at `policy.url`."""
+
     def __init__(self, config: PolicyConfig, role: str = "policy", key: str | None = None) -> None:
         self._config, self._endpoint = config, Endpoint(config, role, key)
 
     async def sample(self, request: Request) -> Generation:
+        """Request a completion, with its token ids and log-probabilities."""
         body = {"model": self._config.model, "prompt": request.prompt, **request.vllm_fields()}
         body = amended(
             body | {"logprobs": 0, "return_token_ids": True}, self._config.sampler_request
@@ -38,7 +41,8 @@ class VllmSampler:
         try:
             answer, seconds = await self._endpoint.post("/completions", body)
             choice = msgspec.convert(answer, _Answer).choices[0]
-        except WindowExceeded as error:  # Our count is exact, so every long episode would meet it.
+        except WindowExceeded as error:
+            # Our token count is exact, so the setting is wrong and every long episode would fail.
             raise UserError(f"context.window is larger than the server's: {error}") from None
         except msgspec.ValidationError as error:
             raise InfrastructureError(f"{self._config.url}: {error}") from None
@@ -49,4 +53,5 @@ class VllmSampler:
         return Generation(choice.token_ids, logprobs, 0, seconds, usage.cached if usage else None)
 
     async def close(self) -> None:
+        """Close the connection to the server."""
         await self._endpoint.close()

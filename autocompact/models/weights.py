@@ -1,4 +1,4 @@
-"""Loading a model's weights with transformers."""
+"""Loads a model's weights and limits with transformers."""
 
 from typing import Any, Literal
 
@@ -11,14 +11,18 @@ from autocompact.utils.files import find_model
 
 
 def load_model(name: str, role: Literal["sampler", "learner"], threads: int | None = None) -> Any:
-    """Load a model onto the GPU, if there is one. Small learning rates need a float32 learner."""
+    """Load a model onto the GPU, or onto the CPU if there is none.
+
+    Only a sampler on a GPU is in bfloat16. A learner needs float32 for its small updates to
+    register.
+    """
     on_gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if on_gpu and role == "sampler" else torch.float32
     return read_model(name, dtype, threads).to("cuda" if on_gpu else "cpu")
 
 
 def read_limits(name: str) -> tuple[int | None, int]:
-    """The longest sequence that a model takes, and the size of its vocabulary."""
+    """Return a model's longest sequence (None if it states none), and its vocabulary's size."""
     try:
         shape = AutoConfig.from_pretrained(find_model(name)).get_text_config()
     except (OSError, ValueError) as error:

@@ -1,4 +1,8 @@
-"""What an episode's model calls cost, under a prefix cache that server load cannot shape."""
+"""Computes what an episode's model calls cost.
+
+Cache hits come from a model of an ideal prefix cache, so that a server's load cannot change the
+cost.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -10,6 +14,7 @@ from autocompact.episode import Call, Episode, Message, Usage, begins_with
 
 
 def price(usage: Usage, prices: PricesConfig) -> float:
+    """Return the cost of one call's tokens, in USD."""
     cached = usage.cached or 0
     fresh = usage.input - cached
     return (fresh * prices.input + cached * prices.cached_rate + usage.output * prices.output) / 1e6
@@ -18,8 +23,12 @@ def price(usage: Usage, prices: PricesConfig) -> float:
 def payback_calls(
     prices: PricesConfig, length: int, summary: int, kept: int = 0, verdict: int | None = None
 ) -> float:
-    """The further calls after which a summary has paid for itself, in SelfCompact's cost model,
-    where all input has the cached price. `verdict` is the length of a probe's reply, if any."""
+    """Return the number of further calls after which a compaction has paid for itself.
+
+    This is SelfCompact's cost model, in which all input has the cached price. The sizes are in
+    tokens: `length` of the context, `summary` of the summary, `kept` of what stays beside it, and
+    `verdict` of the probe's reply, if there is a probe.
+    """
     reads = length if verdict is None else 2 * length
     outlay = reads * prices.cached_rate + (summary + (verdict or 0)) * prices.output
     saving = (length - kept - summary) * prices.cached_rate
@@ -28,21 +37,26 @@ def payback_calls(
 
 @dataclass(slots=True)
 class _Prefix:
-    tokens: int | None = None  # Known where a request or a reply ended.
-    reasoning: int = 0  # Further tokens of a reply, if the provider takes its reasoning back.
+    """A node in the tree of the message sequences that the cache has seen."""
+
+    tokens: int | None = None  # The prefix's size, known only where a request or a reply ended.
+    reasoning: int = 0  # Further tokens of a reply, which count if its reasoning is sent back.
     longer: dict[Hashable, _Prefix] = field(default_factory=dict)
 
 
 class ModelledCache:
-    """Serves one episode, and never evicts. A call hits the messages that an earlier one began
-    with, its reply included."""
+    """An ideal prefix cache for one episode, which never evicts.
+
+    A call hits the leading messages that it shares with any earlier call and that call's reply.
+    """
 
     def __init__(self) -> None:
         self._latest: list[Message] = []
-        self._path = [_Prefix(0)]  # One for each beginning of `_latest`.
+        self._path = [_Prefix(0)]  # One node for each prefix of `_latest`.
         self._key = cache(lambda message: (message.role, message.content, str(message.calls)))
 
     def serve(self, context: list[Message], reply: Message, usage: Usage) -> Usage:
+        """Add a call to the cache, and return its usage with the modelled cache hits."""
         path = self._path
         if not begins_with(context, self._latest):
             del path[1:]
@@ -60,7 +74,11 @@ class ModelledCache:
         return Usage(usage.input, usage.output, cached)
 
     def _hit(self, context: Sequence[Message], tokens: int) -> int:
-        """Past the last counted point, messages share the tokens by the length of their text."""
+        """Return how many of the context's `tokens` hit the cache.
+
+        Token counts are known only where a request or a reply ended. Past the last such point, the
+        remaining tokens are divided among the messages by the length of their text.
+        """
         shared = counted = len(self._path) - 1
         while (known := self._path[counted].tokens) is None:
             counted -= 1
@@ -73,16 +91,17 @@ class ModelledCache:
 
 
 class Meter:
-    """Follows an episode, which may still be growing."""
+    """Adds up the cost of an episode's model calls. The episode may still be running."""
 
     def __init__(self, episode: Episode, config: ConversationConfig) -> None:
         self._episode, self._config = episode, config
         self._policy_cache, self._compressor_cache = ModelledCache(), ModelledCache()
-        self.usages: list[Usage] = []  # Of each call, with the modelled hits.
+        self.usages: list[Usage] = []  # Each call's usage, with the modelled cache hits.
         self.spent = [0.0]  # USD after 0, 1, 2, ... calls.
         self.total()
 
     def total(self) -> float:
+        """Return the modelled cost so far in USD, after pricing any new calls."""
         episode = self._episode
         for call in (exchange.call for exchange in episode.exchanges[len(self.usages) :]):
             context, reply = episode.resolve(call.context), episode.messages[call.reply]
@@ -92,7 +111,7 @@ class Meter:
         return self.spent[-1]
 
     def billed(self) -> float | None:
-        """By the endpoint's own counts. None where it reports no cache hits."""
+        """Return the cost in USD by the server's own cache hits, or None if it reports none."""
         calls = [exchange.call for exchange in self._episode.exchanges]
         if all(call.usage.cached is None for call in calls):
             return None

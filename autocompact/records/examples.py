@@ -1,4 +1,4 @@
-"""The stored form of an SFT example, which other tools write too: `messages` and `tools`."""
+"""Reads SFT examples, which are rows with `messages` and `tools`. Other tools' rows work too."""
 
 import re
 from collections.abc import Iterator
@@ -14,34 +14,44 @@ from autocompact.models.formats.calls import MalformedCall, json_arguments
 from autocompact.utils.files import read_rows
 from autocompact.utils.hashing import digest
 
-IN_RUN = "data/train.jsonl"
+IN_RUN = "data/train.jsonl"  # Where a collection's run folder holds its examples.
 _SWE_ID = re.compile(r"[\w.-]+?__[\w.-]+?-\d+")
 type Bit = Annotated[int, Meta(ge=0, le=1)]
 
 
 class Function(Struct):
+    """The name and arguments of a tool call, in OpenAI's form."""
+
     name: str
     arguments: dict[str, Any] | str = {}
 
 
 class Call(Struct, kw_only=True):
+    """A tool call in an example, in OpenAI's form."""
+
     id: str = ""
     type: str = "function"
     function: Function
 
 
 class Turn(Struct, forbid_unknown_fields=True):
-    """A message. An unknown key is refused, as it may be another tool's mask."""
+    """One message of an example.
+
+    An unknown key is refused, because it may be another tool's loss mask, which must not be
+    ignored.
+    """
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
-    loss: bool = False
-    corrected: bool = False  # The judge wrote it.
-    reasoning_content: str | UnsetType = UNSET  # Unset, it is no part of the row or its hash.
+    loss: bool = False  # Whether the message is trained on.
+    corrected: bool = False  # Whether the judge wrote the message.
+    # If this is unset, it is left out of the stored row and its hash.
+    reasoning_content: str | UnsetType = UNSET
 
     def as_message(self) -> Message:
+        """Convert the turn to an episode's `Message`."""
         calls = tuple(
             ToolCall(call.function.name, json_arguments(call.function.arguments), call.id)
             for call in self.tool_calls or ()
@@ -53,11 +63,13 @@ class Turn(Struct, forbid_unknown_fields=True):
 
 
 class Example(Struct, kw_only=True):
+    """One SFT example: a conversation, its tools, and optionally its token ids and loss masks."""
+
     format: int = FORMAT_VERSION
     id: str = ""
     task: str = ""
     outcome: str = ""
-    kinds: list[ReviewPoint] = []  # What its trained replies teach.
+    kinds: list[ReviewPoint] = []  # The parts of compaction that its trained replies teach.
     messages: list[Turn]
     tools: list[ToolSchema] = []
     input_ids: list[Annotated[int, Meta(ge=0, lt=2**31)]] | None = None
@@ -66,10 +78,12 @@ class Example(Struct, kw_only=True):
     ids_for: str | None = None  # A hash of the tokenizer, template and messages behind the ids.
 
     def fingerprint(self, vocabulary: str) -> str:
+        """Return the hash that `ids_for` must equal for the stored token ids to be valid."""
         return digest(vocabulary, self.messages, self.tools)
 
 
 def find_examples(name: str) -> Path:
+    """Return the file of examples that `sft.data` names: a file, or a collection's run folder."""
     path = Path(name).expanduser()
     if (path / "manifest.json").is_file() and not (path / IN_RUN).is_file():
         raise UserError(f"sft.data: {path} has no {IN_RUN}: run its collection to the end")
@@ -80,7 +94,7 @@ def find_examples(name: str) -> Path:
 
 
 def read_examples(path: Path) -> Iterator[Example]:
-    """An example without an id is named by its place in the file."""
+    """Yield a file's examples. One without an id is named by its place in the file."""
     seen = set()
     for place, row in read_rows(path, by_hand=False):
         try:
@@ -104,6 +118,7 @@ def named_tasks(path: Path) -> set[str]:
 
 
 def _example(row: Any) -> Example:
+    """Convert and check one row, which this package or another tool may have written."""
     fields = _fields(row)
     if isinstance(fields.get("format"), int) and fields["format"] != FORMAT_VERSION:
         raise ValueError(f"it has format {fields['format']}: upgrade autocompact to read it")
@@ -114,7 +129,7 @@ def _example(row: Any) -> Example:
     fields["tools"] = [_without_nulls(_decoded(tool)) for tool in tools]
     fields["id"] = str(fields.get("id", ""))
     foreign = fields.get("format") != FORMAT_VERSION
-    if foreign:  # In another tool's row, our other names may mean anything.
+    if foreign:  # In another tool's row, our other column names may mean something else.
         fields = {key: fields[key] for key in ("id", "task", "messages", "tools") if key in fields}
     example = msgspec.convert(fields, Example, strict=False)
     _check(example)
@@ -125,6 +140,7 @@ def _example(row: Any) -> Example:
 
 
 def _turn(message: Any) -> dict[str, Any]:
+    """Return a message's fields under our names, whichever common spelling it uses."""
     fields = _fields(message)
     fields["role"] = str(fields.get("role")).lower()
     fields.pop("name", None)
@@ -158,17 +174,21 @@ def _check(example: Example) -> None:
 
 
 def _fields(value: Any) -> dict[str, Any]:
+    """Return a mapping with its keys in lower case, and without its null values."""
     listed = msgspec.convert(value, dict[str, Any]).items()
     return {key.lower(): item for key, item in listed if item is not None}
 
 
 def _decoded(value: Any) -> Any:
-    """Many data sets store their messages and tools as JSON text."""
+    """Decode the value if it is JSON text, as the messages and tools of many data sets are."""
     return msgspec.json.decode(value) if isinstance(value, str) else value
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all others, as nulls, which a template would print."""
+    """Remove null values from nested mappings.
+
+    Arrow gives each object the keys of all the others as nulls, which a template would print.
+    """
     if not isinstance(value, dict):
         return value
     return {key: _without_nulls(item) for key, item in value.items() if item is not None}

@@ -1,4 +1,4 @@
-"""The run folder: its lock, its manifest, and where its episodes lie."""
+"""The run folder: its manifest, its lock, and the paths of its episodes."""
 
 import fcntl
 import os
@@ -21,7 +21,8 @@ from autocompact.records.journal import read_episode
 from autocompact.utils.files import read_json, write_json
 
 TRAINING = "train"  # The arm of a training job.
-HELD_OUT = "eval-"  # With a step's number, the arm of an evaluation during GRPO.
+HELD_OUT = "eval-"  # This prefix and a step's number name the arm of an evaluation during GRPO.
+# A run that has one of these has results, so its settings are fixed.
 _WRITTEN = (
     "episodes",
     "checkpoints",
@@ -32,6 +33,7 @@ _WRITTEN = (
     "contrast",
     "forks",
 )
+# A job writes these too, but they do not fix its settings.
 _LISTINGS = (
     "environments.json",
     "validation.json",
@@ -53,20 +55,23 @@ _PATHS = ("policy.model", "compressor.model", "context.guideline", "sft.data", "
 _NO_PLUGINS: dict[str, Any] = {"agent.tools": [], "agent.loop": None, "grader": None}
 _SAME_FOR_ALL_ARMS = ("grader", "tasks", "tasks.validate", "repeats", "seed")
 LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
-# `is_live` holds the lock for a moment, which must not turn a job away.
+# Locking is retried, because `is_live` holds the lock for a moment and must not turn a job away.
 _lock = tenacity.retry(
     stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(0.05), reraise=True
 )(fcntl.flock)
 
 
 class Manifest(msgspec.Struct):
-    format: int
-    config: dict[str, Any]
-    versions: dict[str, str]
-    identity: dict[str, dict[str, Any]]  # For each arm, all that shapes its results.
-    arms: dict[str, dict[str, Any]] = {}  # Each one's settings, as it last ran.
-    prompts: dict[str, Prompts] = {}  # Each arm's, word for word.
-    protocol: str | None = None  # The judge's, in a collection.
+    """The contents of manifest.json, which records the settings that a run was made with."""
+
+    format: int  # The version of the stored format.
+    config: dict[str, Any]  # The resolved recipe.
+    versions: dict[str, str]  # The installed libraries' versions.
+    # For each arm, the values that shape its results, against which a rerun is checked.
+    identity: dict[str, dict[str, Any]]
+    arms: dict[str, dict[str, Any]] = {}  # Each arm's settings, as it last ran.
+    prompts: dict[str, Prompts] = {}  # Each arm's prompts, word for word.
+    protocol: str | None = None  # The text of the judge's protocol, in a collection.
 
     @property
     def is_evaluation(self) -> bool:
@@ -74,49 +79,59 @@ class Manifest(msgspec.Struct):
         return bool(self.config["job"] == "evaluate")
 
     def settings(self, arm: str | None = None) -> Config:
+        """Return an arm's settings, or the recipe's own if no such arm is stored."""
         return msgspec.convert(self.arms.get(arm or "", self.config), Config)
 
 
 class Listing[Line](msgspec.Struct):
-    """A file with a line for each task."""
+    """The contents of a JSON file that has one record for each task."""
 
     format: int
     tasks: list[Line]
 
 
 def episode_id(arm: str, name: str, member: int) -> str:
+    """Return an episode's id in its run, which is `ARM/NAME.MEMBER`."""
     return f"{arm}/{name}.{member}"
 
 
 def journal_path(run: Path, episode: str) -> Path:
+    """Return the path of the journal of the episode with this id."""
     return run / "episodes" / f"{episode}.jsonl"
 
 
 def discarded_path(run: Path, episode: str) -> Path:
+    """Return a new path at which to keep the journal of a discarded attempt."""
     return run / "discarded" / f"{episode.rpartition('/')[2]}.{secrets.token_hex(4)}.jsonl"
 
 
 def journal_paths(run: Path, arm: str = "*") -> list[Path]:
-    """What a file manager or an editor leaves beside the journals is not among them."""
+    """Return the sorted paths of an arm's journals, or by default of all arms' journals.
+
+    Stray files, such as those of a file manager or an editor, are left out.
+    """
     paths = (run / "episodes").glob(f"{arm}/*.jsonl")
     return sorted(path for path in paths if _JOURNAL.fullmatch(f"{path.parent.name}/{path.name}"))
 
 
 def read_episodes(run: Path, arm: str = "*", skim: bool = False) -> Iterator[Episode]:
-    """One at a time, so that a run of any size can be read."""
+    """Yield a run's episodes one at a time, so that a run of any size can be read."""
     for path in journal_paths(run, arm):
         episode = read_episode(path, skim)
-        if episode and episode.start.id == f"{path.parent.name}/{path.stem}":  # Or it is a copy.
+        # A file whose name is not its episode's id is a copy, and must not count twice.
+        if episode and episode.start.id == f"{path.parent.name}/{path.stem}":
             yield episode
 
 
 def find_episode(run: Path, name: str) -> Episode:
+    """Read the episode with this id, or raise `UserError` if the run has none."""
     if not (episode := read_episode(journal_path(run, name))):
         raise UserError(f"no episode {name}: `autocompact show RUN` lists them")
     return episode
 
 
 def read_manifest(run: Path) -> Manifest:
+    """Read a run's manifest, and fill in the settings that an older release did not store."""
     path = run / "manifest.json"
     if not path.is_file():
         raise UserError(f"{run} is not a run folder: it has no manifest.json")
@@ -125,7 +140,7 @@ def read_manifest(run: Path) -> Manifest:
         raise UserError(f"{path} has format {manifest.format}: upgrade autocompact to read it")
     if "edition" not in manifest.config:
         _migrate(manifest)
-    if "agent" not in manifest.config:  # It is older than plug-ins, so it used none.
+    if "agent" not in manifest.config:  # The run predates plug-ins, so it used none.
         for identity in manifest.identity.values():
             identity |= _NO_PLUGINS if "context.strategy" in identity else {}
             identity |= {"grpo.reward": None, "grpo.min_std": None} if "grpo.kl" in identity else {}
@@ -135,7 +150,7 @@ def read_manifest(run: Path) -> Manifest:
 
 
 def _follow_move(settings: dict[str, Any], run: Path) -> None:
-    """Point at what was moved along with the run, such as the model of an earlier stage."""
+    """Update the paths of files that moved with the run, such as an earlier stage's model."""
     for section, key in (place.split(".") for place in _PATHS):
         if os.path.isabs(old := settings[section][key]) and not os.path.exists(old):
             new = os.path.abspath(run / os.path.relpath(old, settings["out"]))
@@ -143,11 +158,11 @@ def _follow_move(settings: dict[str, Any], run: Path) -> None:
 
 
 def _migrate(manifest: Manifest) -> None:
-    """Spell out what release 0.1 did, where later ones have a setting."""
+    """Add to a manifest of release 0.1 the settings that describe what that release did."""
     for settings in (manifest.config, *manifest.arms.values()):
         settings["edition"] = 1
         for role in ("policy", "judge", "compressor", "optimizer"):
-            if settings[role]["api_key_env"] == "OPENAI_API_KEY":  # It was every host's default.
+            if settings[role]["api_key_env"] == "OPENAI_API_KEY":  # This was 0.1's default.
                 settings[role]["api_key_env"] = None
     for identity in manifest.identity.values():
         roles = [key.removesuffix(".model") for key in identity if key.endswith(".model")]
@@ -169,7 +184,11 @@ def record_manifest(
     arms: Mapping[str, Config] | None = None,
     protocol: str | None = None,
 ) -> None:
-    """Refuses to mix new work with stored work that was made under other settings."""
+    """Write the run's manifest.
+
+    Raise `UserError` if the folder holds results that were made under other settings, or holds
+    files that are not a run's and would be overwritten.
+    """
     stored: dict[str, dict[str, Any]] = {}
     settings = msgspec.to_builtins(arms or {})
     prompts = {arm: load_prompts((arms or {}).get(arm, config)) for arm in identity}
@@ -194,19 +213,24 @@ def record_manifest(
 
 
 def _clashes(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """More repeats only add episodes, except in an optimization, whose steps rest on them all."""
+    """Return whether the change to this key forbids resuming the run.
+
+    `repeats` may grow, as that only adds episodes. An optimization is the exception, because its
+    steps depend on all episodes.
+    """
     if key == "repeats" and old["job"] != "optimize":
         return bool(new[key] < old[key])
     return bool(new[key] != old[key])
 
 
 def _has_results(run: Path) -> bool:
-    """A job whose first request was refused has none, so its settings may still be mended."""
+    """Return whether the run has stored any result. Until it has, its settings may change."""
     others = any((run / name).exists() for name in _WRITTEN if name != "episodes")
     return others or bool(journal_paths(run))
 
 
 def installed_versions() -> dict[str, str]:
+    """Return the version of each of `LIBRARIES` that is installed."""
     versions = {}
     for library in LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -228,7 +252,10 @@ def is_live(run: Path) -> bool:
 
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """The kernel frees the lock however the job ends."""
+    """Hold the run folder's lock, or raise `UserError` if another job holds it.
+
+    The kernel releases the lock however the job ends.
+    """
     run.mkdir(parents=True, exist_ok=True)
     with (run / ".lock").open("w") as file:
         try:

@@ -1,4 +1,4 @@
-"""A fork: a new journal that begins with another episode's entries, and is then resumed."""
+"""Makes forks: episodes that start as a copy of another episode's beginning, and then run on."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
@@ -20,9 +20,11 @@ from autocompact.errors import UserError
 
 
 def fork_entries(parent: Episode, start: Start, calls: int, compact: bool = False) -> list[Entry]:
-    """What follows `start`: the parent as it stood when `calls` of its calls had been acted on.
+    """Return the entries that follow `start` in a fork of `parent`.
 
-    A strategy's own calls since the last step are left out, as the fork consults its strategy anew.
+    They copy the parent as it stood when `calls` of its model calls had been acted on. The
+    strategy's own calls since the last step are left out, because the fork consults its strategy
+    again.
     """
     if not 0 <= calls <= len(parent.exchanges):
         turns = len(parent.exchanges) + 1
@@ -42,8 +44,10 @@ def fork_entries(parent: Episode, start: Start, calls: int, compact: bool = Fals
 
 
 def choices(episode: Episode) -> Iterator[tuple[int, int]]:
-    """Where the agent acted right after a step, and so could have compacted: the numbers of
-    calls and of steps before that."""
+    """Yield each point at which the agent could have compacted after a step, but acted.
+
+    A point is given as the numbers of model calls and of steps before it.
+    """
     steps, stepped = 0, False
     for calls, exchange in enumerate(episode.exchanges):
         if exchange.call.purpose in ASIDES:
@@ -55,7 +59,10 @@ def choices(episode: Episode) -> Iterator[tuple[int, int]]:
 
 
 def _as_text(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """For another vocabulary. Calls get names, which a chat API needs."""
+    """Yield the entries without their token ids, for a policy with another vocabulary.
+
+    Each tool call gets an id, which a chat API needs.
+    """
     names: Iterator[str] = iter(())
     for number, entry in enumerate(entries):
         if isinstance(entry, Call):

@@ -1,4 +1,7 @@
-"""An episode's journal on disk: one line of JSON per transaction, so that a kill splits none."""
+"""Reads and writes an episode's journal, which is the file of its entries.
+
+Each line of JSON holds the entries of one commit, so a killed process never leaves half a commit.
+"""
 
 import re
 from collections.abc import Sequence
@@ -45,9 +48,10 @@ _decode, _skim = (msgspec.json.Decoder(list[kind]).decode for kind in (Entry, _S
 
 
 def read_episode(path: Path, skim: bool = False) -> Episode | None:
-    """None if the episode never began. A last line that a kill cut short is left out.
+    """Read an episode from its journal, or return None if it never began.
 
-    `skim` leaves undecoded what only training needs, which is most of a journal.
+    An incomplete last line is ignored. `skim` skips decoding the fields that only training needs,
+    which are most of a journal.
     """
     lines, decode = whole_lines(path), _skim if skim else _decode
     if not lines:
@@ -64,7 +68,11 @@ def read_episode(path: Path, skim: bool = False) -> Episode | None:
 
 
 def _migrated(entry: Entry) -> Entry:
-    """Release 0.1 stored reasoning at the start of a reply's text, and a timeout only in words."""
+    """Convert an entry that release 0.1 wrote to the current form.
+
+    That release stored reasoning at the start of a reply's text, and a timeout only in the grade's
+    output.
+    """
     if isinstance(entry, Grade) and not entry.grader:
         limit = re.fullmatch(r"Twice, the tests were .* over (\S+) seconds\.", entry.output)
         return msgspec.structs.replace(entry, timed_out=float(limit[1])) if limit else entry
@@ -76,12 +84,15 @@ def _migrated(entry: Entry) -> Entry:
 
 
 def read_grade(path: Path) -> Grade | None:
-    """From the journal's end alone: only interim grades can follow it."""
+    """Return an episode's grade, or None if it has none.
+
+    Only the journal's end is read, since nothing but interim grades can follow the grade.
+    """
     if not path.exists() or not path.stat().st_size:
         return None
     with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as content:
         end = content.rfind(b"\n")
-        with suppress(msgspec.DecodeError, IndexError):  # Reading it whole will name the fault.
+        with suppress(msgspec.DecodeError, IndexError):  # `read_episode` reports any damage.
             while end > 0:
                 start = content.rfind(b"\n", 0, end)
                 if not isinstance(last := _migrated(_skim(content[start + 1 : end])[-1]), Interim):
@@ -91,20 +102,21 @@ def read_grade(path: Path) -> Grade | None:
 
 
 class Journal:
-    """Appends to an episode. What was added reaches the disk together, at `commit`."""
+    """Appends entries to an episode and its file. They are written together, at `commit`."""
 
     def __init__(self, path: Path, start: Start, stored: Episode | None = None) -> None:
-        """`stored` spares reading the file again."""
+        """Open or begin the journal. Pass `stored` if the file has been read already."""
         stored = stored or read_episode(path)
         self.episode = stored or Episode(start)
         self._path = path
         self._uncommitted: list[Entry] = [] if stored else [start]
-        self._referred: tuple[list[Message], Spans] = [], []  # The latest, which the next extends.
+        # The latest argument and result of `refer`. The next call usually extends them.
+        self._referred: tuple[list[Message], Spans] = [], []
         path.parent.mkdir(parents=True, exist_ok=True)
         drop_cut_line(path)
 
     def start_again(self, aside: Path) -> None:
-        """Move the file there, and go back to the episode's start or to where it was forked."""
+        """Move the file to `aside`, and reset the episode to its start, or to its fork."""
         start, entries, fork = self.episode.start, self.episode.entries, self.episode.fork
         aside.parent.mkdir(exist_ok=True)
         self._path.rename(aside)
@@ -113,11 +125,12 @@ class Journal:
             self.commit(*entries[: entries.index(fork) + 1])
 
     def add(self, entry: Entry) -> None:
+        """Apply an entry to the episode. It reaches the file at the next `commit`."""
         self.episode.apply(entry)
         self._uncommitted.append(entry)
 
     def store(self, message: Message) -> int:
-        """The message's number, after adding it if it is new."""
+        """Return the message's index in the episode, after adding the message if it is new."""
         number = self.episode.number(message)
         if number is None:
             self.add(message)
@@ -125,6 +138,7 @@ class Journal:
         return number
 
     def refer(self, messages: Sequence[Message]) -> Spans:
+        """Return the messages as ranges of indices, after adding those that are new."""
         known, spans = self._referred if begins_with(messages, self._referred[0]) else ([], [])
         spans = [*spans]
         for number in map(self.store, messages[len(known) :]):
@@ -134,6 +148,7 @@ class Journal:
         return spans
 
     def commit(self, *entries: Entry) -> None:
+        """Add these entries, and write all uncommitted entries to the file as one line."""
         for entry in entries:
             self.add(entry)
         append_line(self._path, self._uncommitted)

@@ -1,4 +1,8 @@
-"""An episode as the learner reads it: stretches whose context only grows."""
+"""Splits an episode into segments, the sequences that the learner trains on.
+
+A segment is a stretch of model calls in which the context only grows. A compaction starts a new
+one.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +12,15 @@ from autocompact.episode import Episode, Exchange, Message, begins_with
 
 @dataclass
 class Segment:
+    """The token ids of one segment, and where its replies lie among them."""
+
     ids: list[int] = field(default_factory=list)
-    # Each reply that was made in this segment, and where its ids lie. Carried turns and a
-    # carried summary are part of a prompt, so they are not among these.
+    # Each reply that was made in this segment, with the slice of `ids` that it fills. Turns and a
+    # summary carried over from an earlier segment are part of the prompt, and are not listed.
     replies: list[tuple[Exchange, slice]] = field(default_factory=list)
 
     def mask(self, replies: Collection[Message]) -> list[int]:
+        """Return a loss mask that is 1 on the tokens of these replies, and 0 elsewhere."""
         mask = [0] * len(self.ids)
         for exchange, span in self.replies:
             if exchange.reply in replies:
@@ -22,7 +29,11 @@ class Segment:
 
 
 def split_exchanges(episode: Episode) -> list[list[Exchange]]:
-    """By ids where the policy has them, and otherwise by messages."""
+    """Return the episode's exchanges, grouped by segment.
+
+    Prompts are compared by their token ids if the policy gives any, and otherwise by their
+    messages.
+    """
     stretches: list[list[Exchange]] = []
     known: list[Message] = []
     for exchange in episode.exchanges:
@@ -37,7 +48,7 @@ def split_exchanges(episode: Episode) -> list[list[Exchange]]:
 
 
 def with_ids(exchanges: Sequence[Exchange]) -> Segment:
-    """From the recorded ids alone: nothing is tokenized."""
+    """Build a segment from its exchanges' recorded token ids, without tokenizing anything."""
     segment = Segment()
     for exchange in exchanges:
         added, reply = exchange.call.prompt_ids, exchange.reply.ids
@@ -50,4 +61,5 @@ def with_ids(exchanges: Sequence[Exchange]) -> Segment:
 
 
 def segments(episode: Episode) -> Iterator[Segment]:
+    """Return an iterator over the episode's segments. The episode must have token ids."""
     return map(with_ids, split_exchanges(episode))

@@ -1,4 +1,4 @@
-"""The user's cache folder, and the host's programs that fill it."""
+"""The user's cache folder, and the running of host programs, such as git, that fill it."""
 
 import logging
 import os
@@ -14,10 +14,12 @@ from filelock import FileLock
 from autocompact.errors import Unavailable, UserError
 from autocompact.utils.hashing import digest
 
-_OTHER_REPOSITORY = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}  # Set inside git hooks.
+# Git sets these inside its hooks, where they would point our commands at another repository.
+_OTHER_REPOSITORY = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}
 
 
 def cache_folder(kind: str) -> Path:
+    """Return the cache's folder for this kind of content, and create it if needed."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = home.resolve() / "autocompact" / kind
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -25,12 +27,17 @@ def cache_folder(kind: str) -> Path:
 
 
 def is_built(kind: str, key: object) -> bool:
+    """Return whether `built` has finished the folder for this key."""
     folder = cache_folder(kind) / digest(key)
     return folder.with_suffix(".done").exists() and folder.exists()
 
 
 def built(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    """A folder that is built once per machine, in place, since what is in it may not be movable."""
+    """Return the cached folder for `key`, after calling `build` to make it if needed.
+
+    A lock ensures that it is built once per machine. It is built at its final path, because its
+    contents may not be movable.
+    """
     folder = cache_folder(kind) / digest(key)
     if not is_built(kind, key):
         with FileLock(folder.with_suffix(".lock")):
@@ -47,7 +54,10 @@ def built(kind: str, key: object, build: Callable[[Path], None]) -> Path:
 def run_on_host(
     *command: str | Path, variables: dict[str, str] | None = None, folder: Path | None = None
 ) -> bytes:
-    """Run one of the host's tools, such as git. Nothing that a model or a task wrote runs so."""
+    """Run one of the host's tools, such as git, and return its standard output.
+
+    There is no sandbox, so this must never run anything that a model or a task wrote.
+    """
     inherited = {key: value for key, value in os.environ.items() if key not in _OTHER_REPOSITORY}
     try:
         done = subprocess.run(
@@ -68,6 +78,7 @@ def run_on_host(
 
 
 def without_passwords(text: str) -> str:
+    """Remove the user name and password from each URL in the text."""
     return re.sub(r"://[^/\s]*@", "://", text)
 
 

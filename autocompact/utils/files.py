@@ -1,4 +1,4 @@
-"""Finding bundled files, reading users' files, and writing files that survive a kill."""
+"""Finds bundled files, reads users' files, and writes files that survive a killed process."""
 
 import json
 import os
@@ -17,10 +17,11 @@ from autocompact.utils.typed_yaml import parse, typed
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds recipes/, configs/, judge/ and envs/ inside the package; a checkout, beside it.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def find(name: str, folder: str, suffix: str) -> Path:
-    """The file at the path `name`, or else the bundled one of that name."""
+    """Return the file at the path `name`, or else the bundled file of that name in `folder`."""
     for path in (Path(name).expanduser(), BUNDLED / folder / f"{name.lower()}{suffix}"):
         if path.is_file():
             return path
@@ -29,7 +30,7 @@ def find(name: str, folder: str, suffix: str) -> Path:
 
 
 def find_model(name: str) -> str:
-    """A model's folder, or `name` itself where that may be a hub id."""
+    """Return a model's folder, or `name` itself if it may be a Hugging Face id."""
     for path in (Path(name).expanduser(), BUNDLED / "configs/models" / name):
         if path.is_dir():
             return str(path.absolute())
@@ -39,6 +40,7 @@ def find_model(name: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with or without a byte-order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -57,7 +59,7 @@ def read_yaml(path: Path, kind: msgspec.inspect.Type, guess: bool = True) -> dic
 
 
 def read_settings[Record](path: Path, kind: type[Record], guess: bool = True) -> Record:
-    """A YAML file that a person edits. Its text stays as it is, with no `${...}` filled in."""
+    """Read a YAML file that a person edits into a `kind`. No `${...}` in it is resolved."""
     content = read_yaml(path, msgspec.inspect.type_info(kind), guess)
     try:
         return msgspec.convert(content, kind, strict=False)
@@ -66,9 +68,10 @@ def read_settings[Record](path: Path, kind: type[Record], guess: bool = True) ->
 
 
 def read_rows(path: Path, by_hand: bool = True) -> Iterator[tuple[str, Any]]:
-    """The rows of a Parquet, JSONL or JSON file, each with its place for error messages.
+    """Yield each row of a Parquet, JSONL or JSON file, after its place for error messages.
 
-    If a person may have written the file, a key that occurs twice is refused. That takes longer.
+    `by_hand` says that a person may have written the file. A key that occurs twice is then refused,
+    which makes reading slower.
     """
 
     def decode(text: str) -> Any:
@@ -86,7 +89,7 @@ def read_rows(path: Path, by_hand: bool = True) -> Iterator[tuple[str, Any]]:
             if first.startswith("["):
                 for number, row in enumerate(decode(file.read()), 1):
                     yield f"{path}, row {number}", row
-            elif first.startswith("{") and first[-1] in "{[,":  # One row, spread over lines.
+            elif first.startswith("{") and first[-1] in "{[,":  # One row spans the lines.
                 yield place, decode(file.read())
             else:
                 for number, line in enumerate(file, 1):
@@ -121,7 +124,7 @@ def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _with_json_decoded(value: Any, kind: Any) -> Any:
-    """`datasets` stores objects of varying shape in JSON columns, at any depth."""
+    """Decode the JSON columns, at any depth, in which `datasets` stores irregular objects."""
     if value is None or "arrow.json" not in str(kind):
         return value
     if isinstance(value, dict):
@@ -132,8 +135,12 @@ def _with_json_decoded(value: Any, kind: Any) -> Any:
 
 
 def write_atomically(path: Path, content: bytes, sync: bool = True) -> None:
-    """Without `sync` the file survives a kill, but perhaps not a power cut."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # Writers may race.
+    """Write a file so that a reader sees either its old content or all of the new.
+
+    Without `sync`, the file survives a killed process, but perhaps not a power cut.
+    """
+    # The temporary name is random, because several processes may write the same file at once.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -147,6 +154,7 @@ def write_atomically(path: Path, content: bytes, sync: bool = True) -> None:
 
 
 def append_line(path: Path, value: object) -> None:
+    """Append the value to a file as one line of JSON."""
     try:
         with path.open("ab") as file:
             file.write(msgspec.json.encode(value) + b"\n")
@@ -155,18 +163,18 @@ def append_line(path: Path, value: object) -> None:
 
 
 def whole_lines(path: Path) -> list[bytes]:
-    """What `append_line` wrote, without a last line that a kill cut short."""
+    """Return the file's complete lines, without a last one that a killed process cut short."""
     return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
 
 
 def drop_cut_line(path: Path) -> None:
-    """Before appending to a file that a kill may have left."""
+    """Remove a last line that a killed process cut short, so that the file can be appended to."""
     if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
         os.truncate(path, content.rfind(b"\n") + 1)
 
 
 def read_json[Record](path: Path, kind: type[Record]) -> Record:
-    """A file that `write_json` made."""
+    """Read a file that `write_json` wrote into a `kind`, or raise `UserError` if it is damaged."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except msgspec.DecodeError as error:
@@ -174,12 +182,10 @@ def read_json[Record](path: Path, kind: type[Record]) -> Record:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write the value atomically as indented JSON."""
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
 def harmless(text: str) -> str:
-    """A command's output must not be able to drive the reader's terminal."""
+    """Escape control characters, so that printing the text cannot control the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,4 +1,4 @@
-"""Writing a job's results so that nothing earlier is lost, and damage is noticed."""
+"""Writes a job's results so that no earlier file is lost, and damage is detected."""
 
 import hashlib
 import itertools
@@ -17,7 +17,7 @@ from autocompact.utils.files import write_atomically, write_json
 
 log = logging.getLogger(__name__)
 
-CHECKSUMS = "SHA256SUMS"  # As `sha256sum --check` reads it.
+CHECKSUMS = "SHA256SUMS"  # This file is in the format that `sha256sum --check` reads.
 _WRITTEN = ".written.json"  # The hash of each result in a folder, as we last wrote it.
 _READERS = 16
 
@@ -31,7 +31,7 @@ def set_aside(path: Path, label: str) -> Path:
 
 @contextmanager
 def atomic_folder(path: Path, label: str = "earlier") -> Iterator[Path]:
-    """Give a folder to fill, which appears at `path` only once it is whole and has checksums.
+    """Yield a folder to fill, which moves to `path` only once it is complete and has checksums.
 
     A folder that is already there is set aside under `label`.
     """
@@ -78,7 +78,7 @@ def damage_in(folder: Path, may_be_edited: bool = False) -> str | None:
 
 @contextmanager
 def results_folder(path: Path) -> Iterator[Path]:
-    """Give a folder to fill. Its files then join those at `path`, as `write_result` has it."""
+    """Yield a folder to fill, whose files then move into `path` by the rules of `write_result`."""
     with _scratch(path) as partial:
         yield partial
         path.mkdir(exist_ok=True)
@@ -89,13 +89,15 @@ def results_folder(path: Path) -> Iterator[Path]:
 def write_result(path: Path, content: bytes) -> None:
     """Write a file that a rerun makes again, and that a user may have edited since.
 
-    The edit stays in place if the job has nothing new to say. Otherwise it is set aside.
+    If the content is the same as last time, the edited file stays in place. Otherwise it is set
+    aside.
     """
     write_atomically(new := path.with_name(f".{path.name}.new"), content)
     _publish(new, path)
 
 
 def _publish(new: Path, path: Path) -> None:
+    """Move the file `new` to `path`, without losing a user's edit of the file there."""
     written: dict[str, str] = {}
     with suppress(FileNotFoundError, ValueError):
         written = json.loads(path.with_name(_WRITTEN).read_bytes())
@@ -112,6 +114,7 @@ def _publish(new: Path, path: Path) -> None:
 
 @contextmanager
 def _scratch(path: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder beside `path`, and remove it afterwards."""
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -128,11 +131,13 @@ def _scratch(path: Path) -> Iterator[Path]:
 
 def _checksum(path: Path) -> str:
     state = path.stat()
-    is_large = state.st_size > 1 << 26  # A model is checked by each stage that uses it.
+    # A large file's checksum is cached, because each stage that uses a model checks it.
+    is_large = state.st_size > 1 << 26
     return (_remembered if is_large else _sha256)(path, state.st_size, state.st_ctime_ns)
 
 
 def _sha256(path: Path, *version: int) -> str:
+    """Return the file's SHA-256. `version` serves only as part of the cache's key."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -141,7 +146,7 @@ _remembered = lru_cache(maxsize=1024)(_sha256)
 
 
 def _is_whole(path: Path) -> bool:
-    """Without a checksum, a file shows only whether it was cut short."""
+    """Return whether the file is not truncated, which is all that shows without a checksum."""
     from safetensors import SafetensorError, safe_open
 
     try:

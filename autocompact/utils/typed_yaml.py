@@ -1,6 +1,6 @@
-"""YAML in which a value is read by its key's type.
+"""Reads YAML so that each value is converted by the type of its key.
 
-YAML itself guesses from the spelling, so that `007` is 7, `12:30` is 750 and `3.10` is 3.1.
+YAML itself guesses a type from the spelling, so that `007` is 7, `12:30` is 750 and `3.10` is 3.1.
 """
 
 import re
@@ -11,7 +11,7 @@ import yaml
 from msgspec import inspect
 
 MOST_DEPTH = 64
-_MOST_REPEATS = 1_000_000  # Values and characters that aliases may add.
+_MOST_REPEATS = 1_000_000  # The most values and characters that aliases may add to a document.
 _NULLS = ("~", "null", "Null", "NULL")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
     ("false", "no", "off"), False
@@ -22,11 +22,14 @@ _LISTS = inspect.ListType | inspect.VarTupleType
 
 
 class Plain(str):
-    """A value that was typed without quotes."""
+    """A scalar that was written without quotes."""
 
 
 def parse(text: str) -> Any:
-    """Return the document with each value as text. Raises ValueError with the place of a fault."""
+    """Parse a YAML document, and leave each scalar as text.
+
+    Raise `ValueError`, with the place of the fault, if the document is invalid.
+    """
     documents: list[Any] = []
     opened: list[tuple[Any, list[Any], int]] = []  # Each collection's start, items and `size`.
     anchors: dict[str, tuple[Any, int]] = {}
@@ -76,9 +79,10 @@ def parse(text: str) -> Any:
 
 
 def typed(value: Any, kind: inspect.Type, place: str = "", guess: bool = True) -> Any:
-    """Convert a parsed value. What does not fit stays text, for msgspec to refuse by name.
+    """Convert a parsed value to the type `kind`.
 
-    Where a key may hold anything, the spelling decides, or without `guess` the value stays text.
+    A value that does not fit stays text, so that msgspec later refuses it and names its key. If a
+    key may hold any type, the spelling decides, or without `guess` the value stays text.
     """
     kind, may_be_null = without_null(kind)
     is_free = isinstance(kind, inspect.AnyType)
@@ -118,6 +122,7 @@ def kind_within(kind: inspect.Type, key: str) -> inspect.Type:
 
 
 def is_text(kind: inspect.Type) -> bool:
+    """Return whether the type, apart from None, is a string or a literal."""
     return isinstance(without_null(kind)[0], inspect.StrType | inspect.LiteralType)
 
 
@@ -130,6 +135,7 @@ def without_null(kind: inspect.Type) -> tuple[inspect.Type, bool]:
 
 
 def _blank(kind: inspect.Type, may_be_null: bool, place: str) -> Any:
+    """Return what a key with no value means, or raise `ValueError` if its type needs one."""
     if isinstance(kind, inspect.StructType | inspect.DictType):
         return {}
     if isinstance(kind, inspect.AnyType) or is_text(kind):
@@ -142,6 +148,7 @@ def _is_key(start: Any, items: list[Any]) -> bool:
 
 
 def _mapping(items: list[Any]) -> dict[str, Any]:
+    """Build a mapping from alternating keys and values, and apply YAML's `<<` merges."""
     own: dict[str, Any] = {}
     merged: dict[str, Any] = {}
     for (line, key), value in zip(items[::2], items[1::2], strict=True):

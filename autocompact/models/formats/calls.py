@@ -1,4 +1,4 @@
-"""Tool calls in an answer's text: Qwen's XML and Hermes JSON.
+"""Parses the tool calls in a reply's text, in Qwen's XML format and in Hermes JSON.
 
 These two parsers are ours because those of `renderers` and vLLM end a value at the first closing
 tag inside it, and would run the shortened command.
@@ -25,7 +25,7 @@ JSON_TYPES: dict[str, Any] = {
 
 
 class MalformedCall(Exception):
-    """The message tells the model what to do differently."""
+    """A tool call cannot be parsed. The message tells the model what to do differently."""
 
 
 _FUNCTION = re.compile(r"(?:<tool_call>\s*|^[ \t]*)<function=([^<>\n]*)>", re.MULTILINE)
@@ -43,7 +43,10 @@ _HERMES_FORM = 'Write each call as <tool_call>{"name": ..., "arguments": {...}}<
 
 
 def parse_xml(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
-    """The reply's prose and its calls. An unclear reply raises, so that no part of it runs."""
+    """Return the prose and the tool calls of a reply in Qwen's XML format.
+
+    An ambiguous reply raises `MalformedCall`, so that no part of it runs.
+    """
     fields = {t["function"]["name"]: t["function"]["parameters"]["properties"] for t in tools}
     prose, calls, position = [], [], 0
     while function := _FUNCTION.search(text, position):
@@ -59,6 +62,7 @@ def parse_xml(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCal
 
 
 def _xml_arguments(text: str, position: int, fields: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """Parse one call's arguments from `position`, and return them and where the call ends."""
     arguments: dict[str, Any] = {}
     while parameter := _PARAMETER.match(text, position):
         key, end = parameter[1].strip(), _VALUE_END.search(text, parameter.end())
@@ -76,6 +80,7 @@ def _xml_arguments(text: str, position: int, fields: dict[str, Any]) -> tuple[di
 
 
 def _typed(key: str, value: str, kind: str) -> Any:
+    """Convert an argument's text to the JSON type that its schema names."""
     if kind == "string":
         return value
     try:
@@ -97,6 +102,7 @@ _HERMES_BODY = re.compile(r'((?:"(?:[^"\\]|\\.)*+"|[^"<])*+)(?:</tool_call>|\Z)'
 
 
 def parse_hermes(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[ToolCall]]:
+    """Return the prose and the tool calls of a reply in Hermes JSON, or raise `MalformedCall`."""
     prose, calls, position = [], [], 0
     while start := _HERMES_START.search(text, position):
         prose.append(text[position : start.start()])
@@ -122,7 +128,8 @@ def json_arguments(arguments: Any) -> dict[str, Any]:
         raise MalformedCall(f"A call's arguments must be a JSON object: {error}.") from None
 
 
-# How a call opens in each family. In backquotes or quotes, it is only being talked about.
+# This matches the start of a call in each model family's format. A start that follows a quote or a
+# backquote is only a mention, and does not match.
 _WRITTEN_CALL = re.compile(
     r"""(?<![`'"])(?:<tool_call>\s*(?:\{|<function=|[\w.-]+\s*<(?:arg_key|/tool_call)>)"""
     r"|^[ \t]*<function=|\[TOOL_CALLS\]|<\uff5c(?:DSML|tool.calls.begin)|<minimax:tool_call>"

@@ -1,4 +1,4 @@
-"""Messages as token ids and back, by the model's own chat template, one piece at a time."""
+"""Converts messages to token ids and back, one turn at a time, by the model's chat template."""
 
 import re
 import secrets
@@ -31,9 +31,11 @@ _AWAITS_RESULT = "<|eom_id|>"  # Llama may end a call with it, though its templa
 
 
 class ChatFormat:
-    """A context is `opening`, then each reply's own ids, each followed by `after_reply`.
+    """A model's chat format: how its messages are encoded, and how its replies are parsed.
 
-    It learns the format by rendering small probes, and refuses a template that it cannot follow.
+    A context's ids are those of `opening`, and then each reply's own ids followed by those of
+    `after_reply`. The format is learned by rendering small test conversations (probes), and a
+    template that cannot be followed raises `UserError`.
     """
 
     def __init__(
@@ -43,13 +45,14 @@ class ChatFormat:
         self.vocabulary = self._template.vocabulary
         self.encode_text, self.decode = self._template.encode_text, self._template.decode
         self._numbers: dict[int, int] = {}
-        self._mark = secrets.token_hex(16)  # Stands for a reply's text in a rendering.
+        self._mark = secrets.token_hex(16)  # This stands for a reply's text in a rendering.
         try:
             self._probe(stop_ids)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise self._refusal(f"cannot be rendered ({error})") from error
 
     def opening(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[int]:
+        """Return the ids of the messages before the first reply, with the generation prompt."""
         return self._template.encode(self._template.render(messages, tools))
 
     def reply(self, message: Message) -> list[int]:
@@ -74,14 +77,14 @@ class ChatFormat:
         return ids[1:] if end and ended else ids
 
     def read(self, ids: list[int], tools: Sequence[ToolSchema]) -> Message:
-        """Return the message that the model sampled. Only its answer is searched for calls."""
+        """Parse sampled ids into a message. Tool calls inside its reasoning are ignored."""
         reasoning, answer = self._split(ids)
         parsed = self._parse(answer, tools)
         reasoning = reasoning or parsed.reasoning
         as_text = Message("assistant", "policy", parsed.text, reasoning=reasoning)
         if ids[-1] not in self.stop_ids:
             return replace(as_text, problem=CUT_OFF)
-        if not tools:  # It may be quoting a call.
+        if not tools:  # With no tools on offer, anything like a call is only a quotation.
             return as_text
         if parsed.fault or (parsed.calls[1:] and not self.parallel_calls):
             fault = parsed.fault or "Make one call in each reply."
@@ -89,7 +92,10 @@ class ChatFormat:
         return replace(as_text, content=parsed.prose, calls=parsed.calls)
 
     def shared(self, ids: Sequence[int]) -> list[int]:
-        """With one object for each id, contexts take a quarter of the memory and copy faster."""
+        """Return the ids with one shared `int` object for each value.
+
+        Contexts then take a quarter of the memory, and are copied faster.
+        """
         return [*map(self._numbers.setdefault, ids, ids, strict=True)]
 
     def _split(self, ids: list[int]) -> tuple[str, list[int]]:
@@ -98,7 +104,7 @@ class ChatFormat:
         text = self.decode(ids[: len(ids) - len(stop)])
         if not (self.opens_reasoning or text.lstrip().startswith(OPEN)):
             return "", ids
-        # Where the tag is a control token, reasoning that only spells it out goes on.
+        # If the closing tag is a control token, the same characters as text do not end reasoning.
         if (close := self._template.controls.get(CLOSE)) is not None:
             end = ids.index(close) if close in ids else len(ids) - len(stop)
             reasoning = self.decode(ids[:end]).strip().removeprefix(OPEN).strip()
@@ -114,7 +120,7 @@ class ChatFormat:
         except jinja2.TemplateError:
             if not (message.reasoning and message.content):
                 raise
-            # Beside a call, gpt-oss has one place for both.
+            # In a reply with a call, gpt-oss has only one field for the reasoning and the text.
             both = f"{message.reasoning}\n\n{message.content}"
             return self._reply_text(replace(message, reasoning=both, content=""))
         if whole.startswith(prompt := render(_OPENING)):
@@ -127,7 +133,10 @@ class ChatFormat:
         raise self._refusal("does not write a reply after its own generation prompt")
 
     def _turn(self, reply: Message, messages: Sequence[Message]) -> list[Message]:
-        """Return the turn with a mark for the reply's text. Results need their calls' names."""
+        """Return the turn with the mark in place of the reply's text.
+
+        The calls keep their names, because a template may need them to render the results.
+        """
         results = sum(message.role == "tool" for message in messages)
         calls = (reply.calls or (_PROBE_CALL,) * results)[: results if self.parallel_calls else 1]
         if not (calls and results):
@@ -137,7 +146,10 @@ class ChatFormat:
         return self._with_ids([Message("assistant", "harness", "", tuple(marked)), *messages])
 
     def _with_ids(self, turn: Sequence[Message]) -> list[Message]:
-        """Kimi's template names a call, and the result of it, by the call's id alone."""
+        """Return the turn with call ids that hold the tool's name, if the template needs that.
+
+        Kimi's template identifies a call and its result by the call's id alone.
+        """
         reply, *rest = turn
         if not self._named_by_id:
             return [*turn]
@@ -151,9 +163,11 @@ class ChatFormat:
         return [replace(reply, calls=calls), *results, *rest[len(results) :]]
 
     def _after_mark(self, turn: Sequence[Message], prompt: bool = True) -> str:
+        """Render the turn, and return the text that follows the mark."""
         return self._template.render([*_OPENING, *turn], prompt=prompt).partition(self._mark)[2]
 
     def _probe(self, stop_ids: Sequence[int]) -> None:
+        """Learn the template's end tokens, its parser and its abilities from small renderings."""
         template = self._template
         prompt = template.render(_OPENING, [_PROBE_TOOL])
         if _CHATML in prompt and _CHATML not in template.controls:
@@ -188,11 +202,12 @@ class ChatFormat:
         if len(ends) < 2:
             raise self._refusal("does not end a reply with a control token")
         self._text_end, self._call_end = ends
-        ends += text_then[:1]  # gpt-oss has another end for a reply that is history.
+        ends += text_then[:1]  # gpt-oss ends an earlier reply with a different token.
         self._any_end = re.compile("|".join(map(re.escape, ends)))
         self._end_ids = {self._template.controls.get(end) for end in (*ends, _AWAITS_RESULT)}
 
     def _find_parser(self) -> None:
+        """Choose the first parser that reads back a call as the template wrote it."""
         answer = self._split(self.reply(_PROBE_REPLY))[1]
         candidates = families.parsers(self.tokenizer, self._template.controls, self.stop_ids)
         for family, parse in candidates:
@@ -212,7 +227,7 @@ class ChatFormat:
             return False
 
     def _check_pieces(self) -> None:
-        """Generation by piece must give what the tokenizer gives for the whole conversation."""
+        """Refuse a template whose ids differ between encoding by turn and encoding all at once."""
         turn = self._with_ids([_PROBE_REPLY, _PROBE_RESULT])
         text = self._template.render([*_OPENING, *turn], [_PROBE_TOOL])
         if "probe_result" not in text:
@@ -223,6 +238,7 @@ class ChatFormat:
             raise self._refusal("gives other tokens turn by turn than for a whole conversation")
 
     def _refusal(self, fault: str) -> UserError:
+        """Return the error for a template that cannot be used, with what the user can do."""
         ways = ["policy.backend=chat evaluates and collects with any model that a server runs"]
         if _CHATML in self._template.controls:
             ways.append("policy.template=hermes gives this model a format for tools")

@@ -1,4 +1,4 @@
-"""One episode's contexts as token ids."""
+"""Encodes one episode's contexts as token ids."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -8,27 +8,38 @@ from autocompact.models.formats.chat import ChatFormat
 
 
 class ContextEncoder:
-    """Tokenizes only what a turn adds, and keeps every reply's ids as they were sampled."""
+    """An exact token counter and encoder for one episode's contexts.
+
+    It tokenizes only what a turn adds, and keeps every reply's ids as they were sampled.
+    """
 
     def __init__(self, chat: ChatFormat, tools: Sequence[ToolSchema]) -> None:
         self._chat = chat
         self._tools = tools
+        # The ids of the opening messages, and of each turn that has been encoded.
         self._pieces: dict[tuple[Message, ...], list[int]] = {}
-        self._ids: list[int] = []  # Of the latest context.
-        self._settled: list[Message] = []  # That context, up to the reply that opens its last turn.
-        self._settled_tokens = 0  # Before that reply.
+        self._ids: list[int] = []  # The ids of the latest context.
+        # The latest context, up to and including the reply that opens its last turn.
+        self._settled: list[Message] = []
+        self._settled_tokens = 0  # The number of tokens before that reply.
 
     def size(self, context: Sequence[Message]) -> int:
+        """Return the exact number of tokens in the context."""
         return len(self.lend(context))
 
     def count(self, text: str) -> int:
+        """Return the exact number of tokens in the text."""
         return len(self._chat.encode_text(text))
 
     def encode(self, context: Sequence[Message]) -> list[int]:
+        """Return the context's token ids, as a new list."""
         return [*self.lend(context)]
 
     def lend(self, context: Sequence[Message]) -> list[int]:
-        """The encoder's own list, which its next call changes. A copy grows with the context."""
+        """Return the context's token ids in the encoder's own list, which its next call changes.
+
+        This avoids a copy, whose cost would grow with the context.
+        """
         if not begins_with(context, self._settled):
             self._settled, self._settled_tokens = [], 0
         start = max(0, len(self._settled) - 1)

@@ -1,7 +1,7 @@
-"""The parser for each model family's tool calls.
+"""The parsers for the tool calls of each model family.
 
-They come from the `renderers` library, but for the two in calls.py. A family is found by what its
-template writes, because a fine-tuned model's folder has no name to go by.
+All but the two in calls.py come from the `renderers` library. A model's family is recognized by
+what its template writes, because the name of a fine-tuned model's folder does not tell it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,22 +14,27 @@ from typing import Any
 from autocompact.episode import ToolCall, ToolSchema
 from autocompact.models.formats.calls import MalformedCall, TextParser, parse_hermes, parse_xml
 
+_DSML = "\uff5cDSML\uff5c"
+_HARMONY_TOKENS = ("return", "call", "start", "end", "channel", "message")
+
 
 @dataclass(frozen=True)
 class Parsed:
-    """An answer, which is a reply without its `<think>` block."""
+    """A parsed answer. An answer is a reply without its `<think>` block."""
 
-    text: str  # All of it, for where its calls are not wanted or cannot be run.
-    prose: str = ""
+    text: str  # The whole answer, which is used if its calls are not wanted or cannot be run.
+    prose: str = ""  # The answer without its calls.
     calls: tuple[ToolCall, ...] = ()
-    fault: str | None = None  # Tells the model why its calls cannot be read.
-    reasoning: str = ""  # Of a family that has a channel for it, in place of the block.
+    fault: str | None = None  # Why the calls cannot be read, in words for the model.
+    # The reasoning, in a family that has a channel for it in place of `<think>`.
+    reasoning: str = ""
 
 
 type Parser = Callable[[list[int], Sequence[ToolSchema]], Parsed]
 
 
 def has_library() -> bool:
+    """Return whether the optional `renderers` library is installed."""
     return bool(find_spec("renderers"))
 
 
@@ -93,16 +98,13 @@ def parsers(
         yield "llama", lambda ids, tools: _checked(llama(ids), text_of(ids))
 
 
-_DSML = "\uff5cDSML\uff5c"
-_HARMONY_TOKENS = ("return", "call", "start", "end", "channel", "message")
-
-
 def _from_text(
     parse: TextParser,
     text_of: Callable[[list[int]], str],
     ids: list[int],
     tools: Sequence[ToolSchema],
 ) -> Parsed:
+    """Decode the ids, and parse the text with one of the parsers in calls.py."""
     try:
         prose, calls = parse(text := text_of(ids), tools)
     except MalformedCall as error:
@@ -111,10 +113,10 @@ def _from_text(
 
 
 def _checked(response: Any, text: str | None = None) -> Parsed:
-    """Convert the library's result. One unclear call keeps all of the reply's from running."""
+    """Convert a result of `renderers`. If one call cannot be read, none of them is run."""
     text, reasoning = response.content if text is None else text, response.reasoning_content or ""
     for call in response.tool_calls:
-        if call.status not in ("ok", "unknown_tool"):  # The agent names the tools that exist.
+        if call.status not in ("ok", "unknown_tool"):  # Unknown tools are refused later.
             fault = f"A call cannot be read ({call.status.replace('_', ' ')}). Write it again."
             return Parsed(text, fault=fault, reasoning=reasoning)
     calls = tuple(

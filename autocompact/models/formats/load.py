@@ -1,4 +1,4 @@
-"""The chat format that a policy's settings name."""
+"""Loads the chat format that a policy's settings name."""
 
 import json
 from contextlib import suppress
@@ -17,6 +17,7 @@ from autocompact.utils.files import find, find_model, read_text
 
 
 def load_format(policy: PolicyConfig) -> ChatFormat:
+    """Return the chat format of the policy's tokenizer and template. The result is cached."""
     path = policy.template and find(policy.template, "configs/templates", ".jinja")
     source, template = find_model(policy.tokenizer or policy.model), path and read_text(path)
     return _load(source, template, json.dumps(policy.template_options))

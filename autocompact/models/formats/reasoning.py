@@ -3,7 +3,7 @@
 import re
 
 OPEN, CLOSE = "<think>", "</think>"
-# A reply that quotes the tag is talking about it.
+# A closing tag in quotes is only a mention, and does not match.
 _BARE_CLOSE = re.compile(rf"(?<![`'\"]){CLOSE}(?![`'\"])")
 
 

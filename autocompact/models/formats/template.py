@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 from autocompact.episode import Message, ToolSchema
 from autocompact.utils.hashing import digest
 
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Each template reads one.
+# Templates differ in which of these fields they read, so all are set.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 class Template:
@@ -22,7 +23,7 @@ class Template:
     """
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        """`options` are the template's own variables, such as `enable_thinking`."""
+        """Wrap a tokenizer. `options` are the template's variables, such as `enable_thinking`."""
         self._tokenizer, self._options = tokenizer, options
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
         added = spec["added_tokens"]
@@ -39,7 +40,7 @@ class Template:
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = True
     ) -> str:
-        """`prompt` adds the generation prompt, which opens the next reply."""
+        """Render messages as text. `prompt` adds the generation prompt, which opens a reply."""
         chats = [
             message.as_chat()
             | dict.fromkeys(_REASONING_FIELDS if message.reasoning else (), message.reasoning)
@@ -56,6 +57,7 @@ class Template:
         )
 
     def hide(self, value: Any) -> Any:
+        """Replace each control token's spelling in the value with a code that `encode` undoes."""
         if isinstance(value, str):
             return self._control.sub(lambda m: f"{self._nonce}{m[0].encode().hex()}x", value)
         if isinstance(value, dict):
@@ -63,6 +65,7 @@ class Template:
         return [self.hide(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, rendered: str) -> list[int]:
+        """Return the ids of rendered text. Hidden control tokens are encoded as ordinary text."""
         ids: list[int] = []
         for index, piece in enumerate(self._control.split(rendered)):
             if index % 2:
@@ -77,7 +80,9 @@ class Template:
         return list(self._plain.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of the ids, with their control tokens."""
         return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
 
     def controls_in(self, rendered: str) -> list[str]:
+        """Return the control tokens in rendered text, in order."""
         return self._control.findall(rendered)

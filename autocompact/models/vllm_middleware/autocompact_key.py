@@ -14,11 +14,14 @@ from starlette.responses import JSONResponse
 
 
 class RequireKey:
+    """ASGI middleware that admits only requests with the key in `VLLM_API_KEY`."""
+
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app
         self._expected = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        """Pass the request on if it has the key, and otherwise answer with HTTP 401."""
         given = dict(scope.get("headers", ())).get(b"authorization", b"")
         allowed = scope["type"] == "lifespan" or secrets.compare_digest(given, self._expected)
         app = self._app if allowed else JSONResponse({"error": "Unauthorized"}, 401)
