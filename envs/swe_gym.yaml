@@ -4,13 +4,14 @@ split: train
 rows: 2438
 held_out: [swe_bench_verified]
 
-# The rows name no test command. These are the ones of SWE-Gym's harness (SWE-Gym/SWE-Bench-Fork at
-# 242429c), to which the test patch's files are appended. `install` is the part of that harness's
-# reinstall step that concerns the repository itself; the rest fetches what the image already has.
+# The rows name no test command, so these come from SWE-Gym's harness (SWE-Gym/SWE-Bench-Fork at
+# 242429c). The test patch's files are appended to each command. `install` is the part of that
+# harness's reinstall step that installs the repository itself. The rest of that step is left out,
+# because it fetches what the image already has.
 repositories:
   bokeh/bokeh:
     test_cmd: pytest -rA -n0
-    # No reinstall: it would build BokehJS, which needs a package registry.
+    # There is no reinstall step, because it builds BokehJS, which needs a package registry.
   conan-io/conan:
     test_cmd: pytest -n0 -rA
     exports: ["export PYTHONPATH=${PYTHONPATH:-}:/testbed"]
@@ -39,7 +40,7 @@ repositories:
     test_cmd: pytest -rA --tb=short -vv -o console_output_style=classic --no-header
     log_parser: parse_log_pytest_v2
     exports: ['export PATH="$HOME/.local/bin:$PATH"']
-    # No reinstall: it resolves dependencies with pdm, which needs a package registry.
+    # There is no reinstall step, because it runs pdm, which needs a package registry.
   python/mypy:
     test_cmd: pytest -n0 -rA -k
     test_cmd_by_version:
@@ -48,5 +49,5 @@ repositories:
       "1.9": pytest -rA -k
       "1.10": pytest -rA -k
       "1.11": pytest -rA -k
-    selects_cases: true  # The names of the test patch's `[case ...]` blocks follow, not its files.
+    selects_cases: true  # Append the names of the test patch's `[case ...]` blocks, not its files.
     install: python -m pip install -e .

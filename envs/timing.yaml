@@ -1,4 +1,5 @@
-# Generated tasks with one right moment to compact, or none, for evaluation. No stage trains on them.
+# Generated tasks for evaluation, which no stage trains on. Each has one right moment to compact,
+# or none.
 practice: test
 kind: timing
 size: 200

@@ -1,4 +1,4 @@
-# Generated tasks with one right moment to compact, or none, for training.
+# Generated tasks for training. Each has one right moment to compact, or none.
 practice: train
 kind: timing
 size: 2000

@@ -1,12 +1,12 @@
 #!/usr/bin/env -S autocompact run
-# One checkpoint's own compaction against four controls, on SWE-bench Verified. Give policy.model.
+# Compares a model's own compaction with four controls, on SWE-bench Verified. Give policy.model.
 job: evaluate
 repeats: 3
 tasks: {source: swe_bench_verified}
 policy:
   backend: vllm  # With no policy.url, the job serves the model.
   model: "???"
-  model_card: true  # ours: Qwen3-Coder, and what is trained from it, samples as its card says
+  model_card: true  # ours: Qwen3-Coder and its fine-tunes sample as its model card recommends
 context: {window: 262144}
 limits: {steps: 250}
 prices: {preset: qwen3-coder-30b-a3b}

@@ -1,13 +1,13 @@
 #!/usr/bin/env -S autocompact run
-# Every strategy, with one policy on the same tasks and seeds. Give policy.model. It needs the
-# `retrieval` and `llmlingua` extras. Without compressor.model, the policy is its own compressor.
+# Compares the strategies, with one policy on the same tasks and seeds. Give policy.model. It needs
+# the `retrieval` and `llmlingua` extras. Without compressor.model, the policy does the compressing.
 job: evaluate
 repeats: 3
 tasks: {source: swe_bench_verified}
 policy:
   backend: vllm  # With no policy.url, the job serves the model.
   model: "???"
-  model_card: true  # ours: Qwen3-Coder, and what is trained from it, samples as its card says
+  model_card: true  # ours: Qwen3-Coder and its fine-tunes sample as its model card recommends
 context: {window: 131072}
 limits: {steps: 250}
 prices: {preset: qwen3-coder-30b-a3b}

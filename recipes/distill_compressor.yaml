@@ -1,6 +1,7 @@
-# ACON (arXiv 2510.00615): a small model learns from the compressor on half of the tasks, and takes
-# its place on the other half. Give policy.model, policy.url and tasks.source; `compressor` for the
-# teacher; and context.guideline for a tuned guideline. stages.student.policy.model is the student.
+# Distils a compressor. A small student learns from the teacher on half of the tasks, and takes its
+# place on the other half. Give policy.model, policy.url and tasks.source. The teacher is set under
+# `compressor`, and the student is stages.student.policy.model. To use a tuned guideline, set
+# context.guideline. "published" marks a value from ACON (arXiv 2510.00615); the rest are ours.
 job: evaluate
 tasks: {source: "???", part: test}
 policy: {backend: chat, model: "???"}

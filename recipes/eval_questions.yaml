@@ -1,5 +1,5 @@
-# SelfCompact against full history, on questions. Give policy.model, and policy.url for a server.
-# For mathematics: tasks.source=maths_questions context.rubric=maths.
+# Compares SelfCompact with the full history, on questions. Give policy.model, and policy.url if a
+# server runs it. For mathematics, set tasks.source=maths_questions context.rubric=maths.
 job: evaluate
 repeats: 3
 prompts: questions

@@ -1,5 +1,5 @@
 #!/usr/bin/env -S autocompact run
-# Asynchronous GRPO on Ray: `ray job submit recipes/grpo_swegym.yaml [key=value ...]`.
+# Runs asynchronous GRPO on Ray: `ray job submit recipes/grpo_swegym.yaml [key=value ...]`.
 # "published" marks a value from AutoCompact (arXiv 2610.02163). The loss is the published one
 # too: a mean over tokens, with no KL or entropy term.
 job: grpo
@@ -23,13 +23,13 @@ limits:
   steps: 50  # published; ours: compact() costs no step
 grpo:
   group_size: 8  # published
-  batch_size: 64  # published; ours: it counts groups
+  batch_size: 64  # published; ours: it counts groups, not episodes
   learning_rate: 1.0e-6  # published
   loss: token_mean  # published
   kl: 0  # published
   mask_unfinished: false  # ours
   max_staleness: 1  # ours
-  eval_share: 0.04  # ours: of SWE-Gym, about 100 tasks that are never trained on
+  eval_share: 0.04  # ours: about 100 of SWE-Gym's tasks are evaluated and never trained on
   eval_every: 10  # ours
 learner:
   checkpoint_every: 2  # ours

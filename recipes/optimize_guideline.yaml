@@ -1,6 +1,7 @@
-# ACON (arXiv 2510.00615): tunes the compressor's guideline on half of the tasks, and reports it on
-# the other half. Give policy.model, policy.url and tasks.source. Set `compressor` and `optimizer`
-# as you would `policy`; where one has no model, the policy does its work.
+# Tunes the compressor's guideline on half of the tasks, and evaluates it on the other half. Give
+# policy.model, policy.url and tasks.source. `compressor` and `optimizer` take the same keys as
+# `policy`. If one of them has no model, the policy does its work.
+# "published" marks a value from ACON (arXiv 2510.00615); the rest are ours.
 job: evaluate
 tasks: {source: "???", part: test}
 policy: {backend: chat, model: "???"}

@@ -1,4 +1,4 @@
-# Makes the quickstart's base model, in `out`/model. configs/models/practice_base is its output.
+# Trains the quickstart's base model into `out`/model. It produced configs/models/practice_base.
 job: pretrain
 seed: 0
 threads: 1

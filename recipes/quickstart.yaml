@@ -1,5 +1,6 @@
-# All four stages, for a tiny model on generated repositories. This demonstrates the machinery;
-# it is not a benchmark. The top-level keys are the evaluation's, and every stage inherits them.
+# Runs collection, SFT, GRPO and evaluation for a tiny model on generated repositories. This
+# demonstrates the machinery, and is not a benchmark. The top-level keys belong to the evaluation,
+# and every stage inherits them.
 job: evaluate
 seed: 0
 concurrency: 64
@@ -15,7 +16,7 @@ context:
   summary_tokens: 12
   observation_tokens: 40
 limits: {steps: 10, command_seconds: 10, test_seconds: 10}
-prices: {input: 1, cached: 0.2, output: 5}  # Nominal, so that the arms' costs can be compared.
+prices: {input: 1, cached: 0.2, output: 5}  # These are made up, to compare the arms' costs.
 evaluation: {budgets: [0.0002, 0.0003, 0.0004, 0.0005, 0.0007, 0.001]}
 learner: {gradient_checkpointing: false, micro_batch_tokens: 2048, checkpoint_every: 10}
 
@@ -38,7 +39,7 @@ stages:
       group_size: 8
       learning_rate: 1.5e-4
       max_staleness: 1
-      unsubmitted_reward: 0  # Or submit() is only ever punished. See docs/training.md.
+      unsubmitted_reward: 0  # Otherwise the model can unlearn submit(). See docs/training.md.
 
 arms:
   base: {}

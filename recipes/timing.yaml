@@ -1,12 +1,13 @@
 #!/usr/bin/env -S autocompact run
-# What compacting is worth at each moment, and how much of that each strategy wins. Give
-# policy.model. Each task takes up to 1 + 5 x 2 x 8 episodes beside the arms' own.
+# Measures what compacting is worth at each moment, and how much of that each strategy gains. Give
+# policy.model. Besides the arms' episodes, each task takes one episode that is forked, and up to
+# 5 x 2 x 8 forks. See docs/timing.md.
 job: evaluate
 tasks: {source: swe_bench_verified, sample: 100}
 policy:
   backend: vllm  # With no policy.url, the job serves the model.
   model: "???"
-  model_card: true  # ours: Qwen3-Coder, and what is trained from it, samples as its card says
+  model_card: true  # ours: Qwen3-Coder and its fine-tunes sample as its model card recommends
 context: {window: 32768, force_at: 28672}
 limits: {steps: 100}
 prices: {preset: qwen3-coder-30b-a3b}

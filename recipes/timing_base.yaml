@@ -1,4 +1,5 @@
-# Makes quickstart_timing's starting model, in `out`/model. configs/models/timing_base is its output.
+# Trains quickstart_timing's starting model into `out`/model. It produced
+# configs/models/timing_base.
 job: pretrain
 seed: 0
 threads: 1

@@ -1,4 +1,4 @@
-# Eight nodes of 8 x 80 GB: four learn, and four sample.
+# Eight nodes of 8 x 80 GB. Four run the learner, and four run the sampler.
 cluster:
   learner_nodes: 4
   learner_gpus: 8
