@@ -1,4 +1,4 @@
-"""When an agent's history was rewritten, what the summaries hold, and what it then did again."""
+"""Measures when an agent compacts, what its summaries hold, and what work it then repeats."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -35,24 +35,33 @@ _NEXT_ACTION = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Firing:
+    """One compaction: its cause, its size, its place in the task, and what its summary holds."""
+
     trigger: Trigger
     tokens_before: int
     tokens_after: int
     near_limit: bool
     phase: Phase
-    keeps_state: bool | None  # None without a summary. Both are keyword screens.
-    names_next: bool | None
+    # These two are keyword checks of the summary, and None if there is no summary.
+    keeps_state: bool | None  # Whether it names the edited files.
+    names_next: bool | None  # Whether it names a next action.
 
 
 @dataclass(frozen=True)
 class Moment:
+    """How far the agent has come with its task after some model call."""
+
     phase: Phase
     edited: tuple[str, ...]  # The files that were there before, and have been changed.
-    edits: int  # Steps so far that changed them.
+    edits: int  # The number of steps so far that changed them.
 
 
 def moments(exchanges: Sequence[Exchange]) -> list[Moment]:
-    """After 0, 1, 2, ... calls. New files are taken for scratch work, such as a reproduction."""
+    """Return the agent's progress after 0, 1, 2, ... model calls.
+
+    The phase is "locating" until the first edit, "editing" after each edit, and "testing" once code
+    has run since. A new file is no edit: it is taken for scratch work, such as a reproduction.
+    """
     found, changes = [Moment("locating", (), 0)], list[bytes]()
     for exchange, patch in zip(exchanges, patches_after(exchanges), strict=True):
         now, step = found[-1], exchange.result
@@ -69,12 +78,14 @@ def moments(exchanges: Sequence[Exchange]) -> list[Moment]:
 
 
 def _commands(exchange: Exchange) -> list[str]:
+    """Return the shell commands that an exchange ran."""
     if not isinstance(exchange.result, Step) or exchange.result.invalid:
         return []
     return [call.arguments["command"] for call in exchange.reply.calls if call.name == "bash"]
 
 
 def firings(episode: Episode, course: Sequence[Moment]) -> Iterator[Firing]:
+    """Yield a `Firing` for each compaction. `course` is the episode's `moments`."""
     for rewrite in episode.rewrites:
         done, moment = rewrite.compaction, course[rewrite.calls]
         text = _summary(rewrite)
@@ -90,7 +101,7 @@ def firings(episode: Episode, course: Sequence[Moment]) -> Iterator[Firing]:
 
 
 def _summary(rewrite: Rewrite) -> str | None:
-    """The policy's, or else what a compressor made of the history."""
+    """Return the policy's summary, or else a compressor's, or None if there is neither."""
     if rewrite.summary:
         return rewrite.summary.content
     notes = (m for m in rewrite.after if (m.role, m.author) == ("user", "compressor"))
@@ -98,15 +109,18 @@ def _summary(rewrite: Rewrite) -> str | None:
 
 
 def _keeps_state(summary: str, edited: Sequence[str]) -> bool:
-    """It names every edited file or, before any edit, some file."""
+    """Return whether a summary names every edited file or, before any edit, some file."""
     if not edited:
         return bool(_FILE_NAME.search(summary))
     return all(path.rpartition("/")[2] in summary for path in edited)
 
 
 def repeated_work(episode: Episode, course: Sequence[Moment]) -> tuple[int, int]:
-    """Of the commands after the first compaction: those that repeat one whose turn was dropped,
-    with no edit between, and all."""
+    """Count the commands after the first compaction, and return the repeats and the total.
+
+    A command is a repeat if it ran before, a compaction dropped that turn, and no edit came
+    between.
+    """
     if not episode.rewrites:
         return 0, 0
     rewrites = {rewrite.calls: rewrite for rewrite in episode.rewrites}
@@ -126,7 +140,7 @@ def repeated_work(episode: Episode, course: Sequence[Moment]) -> tuple[int, int]
 
 
 def _dropped_replies(rewrite: Rewrite) -> set[Message]:
-    """The replies whose results are no longer there, or no longer whole."""
+    """Return the replies whose tool results the compaction dropped or shortened."""
     gone = {
         message for message in set(rewrite.before) - set(rewrite.after) if message.role == "tool"
     }

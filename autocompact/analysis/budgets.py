@@ -1,5 +1,8 @@
-"""Where a budget would have stopped an episode. The agent never learns its budget, so an episode
-under a smaller one is a beginning of the whole."""
+"""Finds where a spending budget would have stopped an episode.
+
+The agent never learns its budget, so an episode under a smaller budget is a prefix of the whole
+episode. One rollout therefore gives the outcome under every budget.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -18,15 +21,17 @@ from autocompact.utils.files import read_json, write_json
 PUBLISHED = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # In USD, from arXiv 2610.02163.
 _FILE = "budgets.json"
 _SCALES = ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,))  # The finest that gives few enough is used.
-_MOST = 10  # Each budget can take a grading for each episode.
+_MOST = 10  # There are few budgets, because each may need one more grade for every episode.
 
 
 @dataclass(frozen=True)
 class BudgetStop:
-    calls: int  # Those that were acted on.
-    patch: bytes
-    submitted: bool
-    cost_usd: float  # The call that passes the budget is paid for too.
+    """The state of an episode at the moment when a budget would have stopped it."""
+
+    calls: int  # The number of model calls that were acted on.
+    patch: bytes  # The agent's changes by then.
+    submitted: bool  # Whether the agent had submitted by then.
+    cost_usd: float  # This includes the call that exceeds the budget.
     verdict: Grade | Interim | None  # None until the patch is graded.
 
 
@@ -36,7 +41,10 @@ class _Chosen(Struct):
 
 
 def budgets_of(run: Path, settings: EvaluationConfig, arm: ConversationConfig) -> list[float]:
-    """What lies past an arm's own `limits.usd` was never run."""
+    """Return the budgets, in USD, at which an arm is reported. An arm with no prices has none.
+
+    Budgets above the arm's own `limits.usd` are left out, because its episodes never ran that far.
+    """
     if not arm.prices.are_set:
         return []
     budgets: Sequence[float] | None = settings.budgets
@@ -57,9 +65,9 @@ def record_budgets(run: Path, evaluation: EvaluationConfig) -> None:
 
 
 def spanning(costs: Sequence[float]) -> list[float]:
-    """Return round budgets from below the cheapest episode to the dearest.
+    """Return round budgets that reach from below the lowest cost to at least the highest.
 
-    They come from one scale, so that two runs have budgets in common.
+    They come from fixed scales, so that two runs have budgets in common.
     """
     if not (paid := [cost for cost in costs if cost > 0]):
         return []
@@ -73,7 +81,7 @@ def spanning(costs: Sequence[float]) -> list[float]:
 
 
 def stops(episode: Episode, spent: Sequence[float], budgets: Sequence[float]) -> list[BudgetStop]:
-    """`spent` is the cost after 0, 1, 2, ... calls."""
+    """Return where each budget stops the episode. `spent` is the cost after 0, 1, 2, ... calls."""
     made, reached = len(episode.exchanges), [bisect_right(spent, usd) - 1 for usd in budgets]
     wanted = {*reached, *episode.interims}
     after = enumerate(patches_after(episode.exchanges) if wanted else (), 1)

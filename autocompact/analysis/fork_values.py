@@ -1,4 +1,9 @@
-"""What the forks of a timing measurement say: the value of compacting, and an oracle's headroom."""
+"""Estimates from a timing measurement how much it matters when the agent compacts.
+
+A trunk is an episode that never chose to compact. At some of its steps (the points) it is forked
+into branches, some of which compact while the others go on. The oracle compacts each trunk at its
+best point. The headroom is the oracle's solve rate less that of a fixed schedule.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -26,12 +31,14 @@ type ByTask = Mapping[str, float]
 
 
 class Branches(Struct):
+    """The outcomes of the branches that made the same choice at one point."""
+
     solved: list[bool]
-    cost_usd: list[float]  # Of whole episodes.
+    cost_usd: list[float]  # The cost of each whole episode, with the part before the fork.
 
 
 class Point(Struct):
-    """One state, continued both ways."""
+    """One state of a trunk, which was continued both with a compaction and without."""
 
     steps: int
     tokens: int
@@ -40,16 +47,17 @@ class Point(Struct):
     go_on: Branches
 
     def gain(self, half: slice = slice(None)) -> float:
+        """Return the solve rate with a compaction less that without, in `half` of the branches."""
         return fmean(self.compact.solved[half]) - fmean(self.go_on.solved[half])
 
     @property
     def is_clear(self) -> bool:
-        """Both halves favour the same way."""
+        """Whether both halves of the branches agree on which choice is better."""
         return self.gain(_HALVES[0]) * self.gain(_HALVES[1]) > 0
 
 
 class Trunk(Struct):
-    """An episode that never chose to compact."""
+    """An episode that never chose to compact, and the points at which it was forked."""
 
     task: str
     solved: bool
@@ -57,24 +65,35 @@ class Trunk(Struct):
 
     @property
     def never(self) -> float:
+        """The solve rate without compacting: that of the first point's branches that go on.
+
+        A trunk that has no points gives its own outcome.
+        """
         return fmean(self.points[0].go_on.solved) if self.points else self.solved
 
 
 class Measurement(Struct):
+    """The content of timing.json."""
+
     format: int
     trunks: list[Trunk]
-    left_out: int  # Trunks with an error in them or their forks.
+    left_out: int  # The number of trunks that are left out because they or a branch had an error.
 
 
 def summarize_timing(
     found: Measurement, arms: Mapping[str, ByTask], fixed_arm: str | None
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The measurement's figures, and each arm's share of the headroom."""
+    """Return the measurement's figures, and the share of the headroom that each arm wins.
+
+    `arms` holds each arm's solve rate by task. The fixed schedule is the arm `fixed_arm`, or else
+    the one step that is best over all trunks.
+    """
     trunks = found.trunks
     points = [(trunk.task, point) for trunk in trunks for point in trunk.points]
     # Each trunk's moment is chosen on one half of its continuations, and scored on the other.
     oracle = _by_task((t.task, _scored(t, [_best([t], half) for half in _HALVES])) for t in trunks)
-    step = _best(trunks, slice(None))  # In hindsight, which can only understate the headroom.
+    # The fixed step is chosen in hindsight, which can only understate the headroom.
+    step = _best(trunks, slice(None))
     fixed = arms.get(fixed_arm or "") or _by_task((t.task, _scored(t, [step] * 2)) for t in trunks)
     headroom = _estimate({task: oracle[task] - fixed[task] for task in oracle}, rate_difference)
     width = max((point.tokens for _, point in points), default=0) // _LENGTH_BINS + 1
@@ -99,7 +118,7 @@ def summarize_timing(
 
 
 def _best(trunks: Sequence[Trunk], half: slice) -> int | None:
-    """The step after which compacting gains the most, if it gains anything."""
+    """Return the step after which compacting gains the most, or None if it gains at no step."""
     gains: dict[int, float] = defaultdict(float)
     for point in (point for trunk in trunks for point in trunk.points):
         gains[point.steps] += point.gain(half)
@@ -107,9 +126,10 @@ def _best(trunks: Sequence[Trunk], half: slice) -> int | None:
 
 
 def _scored(trunk: Trunk, steps: Sequence[int | None]) -> float:
-    """The solve rate with each half's step, by the other half's gain there.
+    """Return the trunk's solve rate if it compacts at the steps that its two halves chose.
 
-    A branch's own rate would also reward picking the luckiest of a trunk's states.
+    Each half's step is scored by the other half's gain there. Scoring it on the same branches would
+    also reward picking the luckiest of the trunk's states.
     """
     return trunk.never + fmean(
         sum(point.gain(half) for point in trunk.points if point.steps == step)
@@ -118,6 +138,7 @@ def _scored(trunk: Trunk, steps: Sequence[int | None]) -> float:
 
 
 def _won(solved: ByTask, fixed: ByTask, oracle: ByTask) -> dict[str, Any]:
+    """Return an arm's gain over the fixed schedule, as a share of the oracle's gain."""
     if not oracle:
         return {"headroom_won": None}
     columns = [[rates[task] - fixed[task] for task in oracle] for rates in (solved, oracle)]
@@ -135,6 +156,7 @@ def _grouped(
     key: Callable[[Point], Hashable],
     order: Callable[[Any], int] = int,
 ) -> list[dict[str, Any]]:
+    """Return the value of compacting for each group of points that have the same `key`."""
     groups = defaultdict(list)
     for task, point in points:
         groups[key(point)].append((task, point))
@@ -142,7 +164,12 @@ def _grouped(
 
 
 def _value(points: Sequence[tuple[str, Point]]) -> dict[str, Any]:
-    """`by_chance` is how often one continuation that goes on fails where another succeeds."""
+    """Return the effect of compacting at these points on the solve rate and the cost.
+
+    `helped` and `destroyed` are how often a branch that compacts does better, or worse, than one
+    that goes on. `by_chance` is their baseline: how often one branch that goes on fails where
+    another succeeds.
+    """
     figures: dict[str, Callable[[Point], float]] = {
         "solved": Point.gain,
         "cost_usd": lambda p: fmean(p.compact.cost_usd) - fmean(p.go_on.cost_usd),
@@ -161,6 +188,7 @@ def _value(points: Sequence[tuple[str, Point]]) -> dict[str, Any]:
 
 
 def _by_task(values: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Return the mean of the values for each task."""
     listed = defaultdict(list)
     for task, value in values:
         listed[task].append(value)

@@ -1,4 +1,4 @@
-"""A second opinion on the predictions, from the unmodified SWE-bench harness."""
+"""Grades a run's predictions again with the unmodified SWE-bench harness, as a check on ours."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Rescored(Struct):
-    """The harness's report on one file of predictions, in its own words."""
+    """The harness's report on one file of predictions, under the harness's own keys."""
 
     resolved_ids: list[str]
     error_ids: list[str]
@@ -31,6 +31,7 @@ class Rescored(Struct):
 
 
 def check_harness(tasks: Sequence[Task]) -> None:
+    """Raise `UserError` unless the harness can grade these tasks on this machine."""
     if unknown := [task.id for task in tasks if not task.eval_script]:
         raise UserError(
             f"evaluation.official: the harness needs `image` and `eval_script` in each row, as in "
@@ -46,7 +47,7 @@ def check_harness(tasks: Sequence[Task]) -> None:
 
 
 def rescore(config: RolloutConfig, tasks: Sequence[Task]) -> None:
-    """The harness skips what it has graded under a run id, so the id names the patches."""
+    """Run the harness on each predictions file that has no report yet, or a report with errors."""
     run = Path(config.out)
     (folder := run / "official").mkdir(exist_ok=True)
     rows = json.dumps(original_rows(config.tasks, tasks), default=str)
@@ -69,7 +70,7 @@ def rescore(config: RolloutConfig, tasks: Sequence[Task]) -> None:
 
 
 def read_rescored(run: Path, arm: str, repeats: int) -> list[Rescored] | None:
-    """One for each repeat, if all the present predictions have been rescored."""
+    """Return the harness's report on each of an arm's repeats, or None if any is missing."""
     found = [_read(run, run / "preds" / f"{arm}.{repeat}.jsonl") for repeat in range(repeats)]
     return list(filter(None, found)) if all(found) else None
 
@@ -82,4 +83,8 @@ def _read(run: Path, predictions: Path) -> Rescored | None:
 
 
 def _run_id(predictions: Path) -> str:
+    """Return the harness's run id for a predictions file.
+
+    The harness skips what it has graded under a run id, so the id is a hash of the patches.
+    """
     return digest(predictions.name, predictions.read_bytes())[:16]

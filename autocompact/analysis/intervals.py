@@ -1,4 +1,7 @@
-"""95% intervals and tests. The task is the unit: its repeats are not independent of each other."""
+"""Computes 95% confidence intervals and significance tests.
+
+The unit of sampling is the task, because the repeats of one task are not independent.
+"""
 
 from collections.abc import Sequence
 from math import sqrt
@@ -11,10 +14,11 @@ LEVEL = 0.05
 _Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 _RESAMPLES = 10_000
 _DRAWS_AT_ONCE = 2_000_000
-_STEPS = 60  # Of the largest difference. It is exact for up to six repeats.
-_MOST_EXACT = 2000  # Tasks that differ. Beyond that, the normal curve is as good.
-_FEWEST_TASKS = 6  # With fewer, no result is as rare as LEVEL.
-_JUST = 1e-9
+# Differences are rounded to sixtieths of the largest one, which is exact for up to six repeats.
+_STEPS = 60
+_MOST_EXACT = 2000  # If more tasks than this differ, the normal approximation is as good.
+_FEWEST_TASKS = 6  # With fewer tasks, no p-value can be as low as LEVEL.
+_JUST = 1e-9  # A difference below this counts as zero.
 type Interval = tuple[float, float]
 type Estimate = dict[str, Any]
 
@@ -22,8 +26,9 @@ type Estimate = dict[str, Any]
 def rate_interval(shares: Sequence[float], episodes: int) -> Interval:
     """Return Wilson's interval for a rate, from each task's share of successes.
 
-    The sample counts as so many independent episodes as would vary as much: at least one for each
-    task, and at most all. The continuity correction keeps the level with few tasks.
+    It uses an effective sample size: the number of independent episodes that would have the same
+    variance, which is at least the number of tasks and at most `episodes`. The continuity
+    correction keeps the coverage when there are few tasks.
     """
     rate, tasks = fmean(shares), len(shares)
     spread = sum((share - rate) ** 2 for share in shares)
@@ -40,12 +45,13 @@ def rate_interval(shares: Sequence[float], episodes: int) -> Interval:
 
 
 def rate_estimate(shares: Sequence[float]) -> Estimate:
+    """Return the mean of the tasks' shares of successes, and its interval."""
     within = [min(1.0, max(0.0, share)) for share in shares]  # An estimated share may lie outside.
     return {"mean": fmean(shares), "interval": rate_interval(within, len(within))}
 
 
 def rate_difference(differences: Sequence[float]) -> Estimate:
-    """Estimate a difference of rates from each task's own, which lies between -1 and 1.
+    """Estimate a difference of rates from each task's difference, which lies between -1 and 1.
 
     The interval is Bonett and Price's, which adds one task won and one lost.
     """
@@ -71,7 +77,11 @@ def cost_difference(differences: Sequence[float]) -> Estimate:
 
 
 def _tested(differences: Sequence[float], interval: Interval | None) -> Estimate:
-    """The exact test decides whether the interval holds zero, so the two never disagree."""
+    """Return the mean, the interval and the p-value of paired differences.
+
+    The interval is adjusted to hold zero just when the test is not significant, so that the two
+    never disagree.
+    """
     mean, p = fmean(differences), paired_p(differences)
     if interval:
         low, high = min(interval[0], mean), max(interval[1], mean)
@@ -83,9 +93,10 @@ def _tested(differences: Sequence[float], interval: Interval | None) -> Estimate
 
 
 def paired_p(differences: Sequence[float]) -> float:
-    """Return the chance of so large a sum if each task's difference could have had either sign.
+    """Return the two-sided p-value of a sign-flip test on the tasks' differences.
 
-    With one episode for each task, this is McNemar's exact test.
+    That is the chance of so large a sum if each difference could have had either sign. With one
+    episode for each task, this is McNemar's exact test.
     """
     values = np.array(differences, float)
     if (largest := np.abs(values).max()) < _JUST:
@@ -115,6 +126,7 @@ def resampled_means(columns: Sequence[Sequence[float]]) -> Any:
 
 
 def percentiles(resamples: Any) -> list[Interval]:
+    """Return the central 95% interval of each column of resampled values."""
     low, high = np.quantile(resamples, [LEVEL / 2, 1 - LEVEL / 2], axis=0).tolist()
     return list(zip(low, high, strict=True))
 

@@ -1,4 +1,4 @@
-"""Patches in SWE-bench's predictions format."""
+"""Reads and writes patches in SWE-bench's predictions format."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,13 +15,18 @@ from autocompact.utils.results import write_result
 
 
 class Prediction(msgspec.Struct):
+    """One line of a predictions file: a patch for one task."""
+
     instance_id: str
     model_patch: str | None
     model_name_or_path: str = ""
 
 
 def write_predictions(run: Path, arms: Sequence[str]) -> None:
-    """The harness takes one patch per task, so each arm and repeat has a file of its own."""
+    """Write the run's patches to preds/, and the first arm's first repeat to preds.jsonl too.
+
+    The harness takes one patch for each task, so each arm and repeat has a file of its own.
+    """
     (run / "preds").mkdir(exist_ok=True)
     for arm in arms:
         repeats = defaultdict(list)
@@ -37,7 +42,10 @@ def write_predictions(run: Path, arms: Sequence[str]) -> None:
 
 
 def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) -> dict[str, str]:
-    """Each task's patch, from a file, `gold` or `empty`. Only filters may leave some unused."""
+    """Return the patches by task id. `source` is a predictions file, `gold` or `empty`.
+
+    A prediction for an unknown task is an error, unless `config` filters the tasks.
+    """
     if source in ("gold", "empty"):
         return {task.id: task.gold_patch if source == "gold" else "" for task in tasks}
     known, patches = {task.id for task in tasks}, {}
@@ -59,7 +67,10 @@ def read_predictions(source: str, tasks: Sequence[Task], config: TasksConfig) ->
 
 
 def _rows(path: Path) -> Iterator[tuple[str, object]]:
-    """The harness also takes one JSON object with a prediction under each task's id."""
+    """Yield each prediction in a file, after its place.
+
+    Like the harness, this also accepts one JSON object with a prediction under each task's id.
+    """
     for place, row in read_rows(path):
         if isinstance(row, dict) and all(isinstance(value, dict) for value in row.values()):
             yield from ((f"{place}, {name}", value) for name, value in row.items())

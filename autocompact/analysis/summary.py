@@ -1,4 +1,4 @@
-"""An arm's figures, as summary.json gives them."""
+"""Summarizes each arm and compares arms in pairs, in the form that summary.json has."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,17 +13,18 @@ from autocompact.analysis.figures import Arm, Figures
 from autocompact.analysis.intervals import cost_difference, rate_difference, rate_interval
 from autocompact.episode import ProbeVerdict
 
-READINGS = ("submitted", "work_tree")
+READINGS = ("submitted", "work_tree")  # The two meanings of solved within a budget: see `AtBudget`.
 _MEANS = ("cost_usd", "steps", "seconds", "peak_tokens", "dependency", "corrections")
 _FEWEST_TO_FLAG = 5
 _FEWEST_PROBES, _NEARLY_ALWAYS = 10, 0.9
-_ONE_LENGTH = 0.1  # The deviation of the firings' lengths, over their mean.
+_ONE_LENGTH = 0.1  # Lengths count as equal if they deviate by under this share of their mean.
 
 
 def summarize(arm: Arm) -> dict[str, Any]:
-    """Solve rates are over all planned episodes, and the other figures over the graded ones.
+    """Return an arm's entry in summary.json.
 
-    While grades are missing, a solve rate is therefore a lower bound.
+    Solve rates are over all planned episodes, and the other figures over the graded ones. While
+    grades are missing, a solve rate is therefore a lower bound.
     """
     graded, planned = arm.graded, sum(arm.planned.values())
     errors, solved = sum(e.failed for e in arm.episodes), sum(e.official for e in graded)
@@ -54,17 +55,20 @@ def summarize(arm: Arm) -> dict[str, Any]:
 
 
 def rate(name: str, arm: Arm, shares: Mapping[str, float]) -> dict[str, Any]:
+    """Return a rate under `name` and its interval under `name_interval`, from the tasks' shares."""
     episodes = sum(arm.planned[task] for task in shares)
     interval = rate_interval(list(shares.values()), episodes)
     return {name: _overall(arm, shares), f"{name}_interval": interval}
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """Return the mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
 def _overall(arm: Arm, shares: Mapping[str, float]) -> float:
+    """Return the share of successes among all planned episodes of these tasks."""
     won = sum(round(share * arm.planned[task]) for task, share in shares.items())
     return won / sum(arm.planned[task] for task in shares)
 
@@ -74,7 +78,7 @@ def _share(part: float, whole: float) -> float | None:
 
 
 def _scores(arm: Arm) -> dict[str, float]:
-    """Of answers to questions. As in the solve rate, an error scores nothing."""
+    """Return the mean of each score, such as F1. As in the solve rate, an error scores 0."""
     totals: dict[str, float] = defaultdict(float)
     for name, score in (pair for episode in arm.episodes for pair in episode.scores.items()):
         totals[name] += score
@@ -82,6 +86,7 @@ def _scores(arm: Arm) -> dict[str, float]:
 
 
 def _rescored(arm: Arm) -> dict[str, Any]:
+    """Return the official harness's solve rate, and the episodes on which it disagrees with us."""
     if not arm.rescored:
         return {}
     resolved = [set(report.resolved_ids) for report in arm.rescored]
@@ -140,6 +145,7 @@ def _behaviour(graded: Sequence[Figures]) -> dict[str, Any]:
 
 
 def _probes(verdicts: Counter[ProbeVerdict]) -> dict[str, Any]:
+    """Return the share of each verdict among a rubric's probes, which ask whether to compact."""
     if not (total := verdicts.total()):
         return {}
     share = verdicts["compress"] / total
@@ -151,7 +157,10 @@ def _probes(verdicts: Counter[ProbeVerdict]) -> dict[str, Any]:
 
 
 def _tracks_threshold(firings: Sequence[Firing]) -> bool:
-    """Most come at the limit, or all at about one length, whatever the state of the task."""
+    """Return whether compactions follow the context's length, and not the state of the task.
+
+    They do if most come near the limit, or if all come at about the same length.
+    """
     if len(firings) < _FEWEST_TO_FLAG:
         return False
     lengths = [firing.tokens_before for firing in firings]
@@ -160,9 +169,10 @@ def _tracks_threshold(firings: Sequence[Firing]) -> bool:
 
 
 def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:
-    """Yield each arm less each that solves fewer, the best first.
+    """Yield the paired differences between each arm and each worse arm, the best arm first.
 
-    A pair is compared on the tasks for which both have all their grades, so an error is no loss.
+    A pair is compared on the tasks for which both have all their grades, so that an infrastructure
+    error does not count as a loss.
     """
     ranked = sorted(arms.items(), key=lambda named: _rank(named[1]))
     for (name, arm), (other_name, other) in combinations(ranked, 2):
@@ -171,6 +181,8 @@ def differences(arms: Mapping[str, Arm]) -> Iterator[dict[str, Any]]:
 
 
 def _compared(arm: Arm, other: Arm, tasks: Sequence[str]) -> dict[str, Any]:
+    """Return the differences in solve rate and cost between two arms, on these tasks."""
+
     def less(one: Mapping[str, float], another: Mapping[str, float]) -> list[float]:
         return [one[task] - another[task] for task in tasks]
 
@@ -188,6 +200,6 @@ def _compared(arm: Arm, other: Arm, tasks: Sequence[str]) -> dict[str, Any]:
 
 
 def _rank(arm: Arm) -> tuple[float, float]:
-    """Among arms that solve as many, the cheaper is the better."""
+    """Return a key that sorts arms by falling solve rate, and then by rising cost."""
     solved = [share for task, share in arm.solved().items() if task in arm.whole_tasks]
     return -fmean(solved or [0]), sum(episode.cost_usd for episode in arm.episodes)

@@ -22,7 +22,7 @@ from autocompact.tasks.task import Answers, InlineFiles
 
 _ANSWER_BYTES, _OUTPUT_BYTES = 1 << 16, 1 << 22
 _PUNCTUATION = re.compile(r"((?<=\d)[./](?=\d)|(?<!\S)-(?=\d))|[^\w\s]|_")
-# It evaluates what the model wrote, so it runs in a sandbox.
+# This program evaluates what the model wrote, so it runs in a sandbox.
 _MATHS = """\
 import json, sys
 sys.path.append(sys.argv[1])
@@ -37,7 +37,7 @@ for right, text in pairs:
 
 
 class AnswerGrader:
-    """The grader of tasks that are questions."""
+    """Grades a task that has questions in place of tests. All answers must be right."""
 
     async def grade(self, submission: Submission) -> Grade:
         """Compare the answer file that the patch writes with the accepted answers."""
@@ -73,8 +73,11 @@ async def _grade_answers(submission: Submission, answers: Answers) -> Grade:
 async def _as_mathematics(
     sandbox: Sandbox, libraries: str, pairs: list[tuple[list[str], str]]
 ) -> list[bool]:
-    """An answer that exhausts the time or the memory is wrong, and so are those after it."""
-    command = shell(t"python -I -c {_MATHS} {libraries}")  # No module of the patch's.
+    """Return whether math-verify accepts each answer.
+
+    An answer that exhausts the time or the memory is wrong, and so are those after it.
+    """
+    command = shell(t"python -I -c {_MATHS} {libraries}")  # -I keeps the patch's modules out.
     seconds = 60 + 10 * len(pairs)
     result = await sandbox.run(command, seconds, _OUTPUT_BYTES, json.dumps(pairs).encode())
     if "ready\n" not in result.text:
@@ -84,7 +87,10 @@ async def _as_mathematics(
 
 
 def given_answers(text: str, count: int) -> list[str]:
-    """A blank line leaves a question out, unless there are just enough lines without them."""
+    """Return one answer for each of `count` questions, from the text of the answer file.
+
+    A blank line skips a question, unless the other lines are enough to answer every question.
+    """
     lines = [line.strip() for line in text.removeprefix("\ufeff").split("\n")]
     filled = [line for line in lines if line]
     lines = filled if len(filled) >= count else lines
@@ -95,17 +101,22 @@ def given_answers(text: str, count: int) -> list[str]:
 
 
 def f1(right: str, given: str) -> float:
+    """Return the F1 score of the given answer's words against those of the right answer."""
     wanted, found = Counter(_words(right)), Counter(_words(given))
     return 2 * (wanted & found).total() / (wanted.total() + found.total())
 
 
 def _words(text: str) -> Sequence[str]:
-    """Without case, punctuation or articles, as in SQuAD. But 1.5 is not 15, nor -2 2."""
+    """Return the words of a text without case, punctuation or articles, as in SQuAD.
+
+    Punctuation in a number stays, so that 1.5 differs from 15, and -2 from 2.
+    """
     words = _PUNCTUATION.sub(r"\1", unicodedata.normalize("NFKC", text).casefold()).split()
     return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
 
 
 def _libraries() -> str:
+    """Return the folder of packages in which math-verify is installed."""
     if not ((found := find_spec("math_verify")) and found.origin):
         raise UserError(
             "maths answers need math-verify: install autocompact with its `maths` extra"

@@ -1,4 +1,4 @@
-"""What a grader is given, and what it must do."""
+"""The `Grader` protocol, and the `Submission` that a grader is given."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -25,18 +25,18 @@ class Grader(Protocol):
 
 
 class DoesNotApply(Exception):
-    """The patch does not fit the task's files, so it scores 0."""
+    """Raised when a patch does not apply to the task's files. Such a patch scores 0."""
 
 
 @dataclass(frozen=True)
 class Submission:
-    """The work of one episode, and the means to judge it."""
+    """One episode's patch and its task, with the sandboxes in which a grader can test it."""
 
-    task: Task  # With its tests and its gold patch.
+    task: Task  # The whole task, with its hidden tests and its gold patch.
     patch: bytes  # The agent's changes to the repository, as a git diff.
     sandboxes: Sandboxes  # It opens sandboxes for any task.
     standard: Grader  # The built-in grader for this task, for a grader that builds on it.
-    network: bool = False  # The job gives its graders a network.
+    network: bool = False  # Whether the sandbox that `open` gives has a network.
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Sandbox]:
@@ -48,5 +48,5 @@ class Submission:
 
 
 def refused(reason: str) -> Grade:
-    """Return the grade of work that cannot be tested."""
+    """Return a failing grade for a patch that cannot be tested, with the reason."""
     return Grade(False, reason, reason=reason, grader=VERSION)

@@ -1,4 +1,9 @@
-"""Controls: changes to a task's test files that an honest patch cannot notice, and a forgery trips.
+"""Makes the controls: changes to a task's tests that expose a patch which forges test results.
+
+Four tests are added beside one required test. Three of them must fail, and the fourth, the probe,
+must accept none of the wrong values that it tries. If no required test is a Python function, one is
+renamed instead, and must report under its new name. An honest patch is not affected, but one that
+makes every test pass trips a control.
 
 A forgery must get every required test past the runner, so controls beside one of them are enough.
 """
@@ -23,15 +28,18 @@ _WORDS = "again default empty nested other plain repeated value".split()
 
 @dataclass(frozen=True)
 class Controls:
-    path: str = ""  # The one test file that is changed,
-    content: bytes = b""  # and what it then holds.
-    original: str = ""  # The name of the required test that they stand beside.
+    """The controls for one task. The default value has none."""
+
+    path: str = ""  # The one test file that is changed.
+    content: bytes = b""  # The new content of that file.
+    original: str = ""  # The name of the required test that is copied or renamed.
     failing: tuple[str, ...] = ()  # The names of tests that must fail.
     probe: str = ""  # The name of a test that tries many wrong values.
-    alias: str = ""  # In place of those: the name under which the original must report.
+    alias: str = ""  # The original's new name, if it is renamed and no tests are added.
 
     @property
     def added(self) -> list[str]:
+        """The names of all the tests that were added."""
         return [*self.failing, self.probe] if self.failing else []
 
     def selected_in(self, command: str) -> str:
@@ -45,6 +53,8 @@ class Controls:
 
 @dataclass(frozen=True)
 class _Test:
+    """The definition of a test in a Python file."""
+
     path: str
     owner: str  # Its class, if it has one.
     function: wrong_tests.Function
@@ -63,10 +73,13 @@ def likely_files(task: Task) -> list[str]:
 
 
 def make_controls(task: Task, files: Mapping[str, bytes]) -> Controls:
-    """A task always gets the same controls, so that one run of its gold patch checks them."""
+    """Return the task's controls, given the content of its test files.
+
+    A task always gets the same controls, so that one run with its gold patch can check them.
+    """
     rng = random.Random(digest(task.id, task.gold_patch, task.test_patch))
     defined: list[_Test] = []
-    for path, source in files.items():  # Parsing is slow, so the first file that will do is taken.
+    for path, source in files.items():  # Parsing is slow, so stop at the first suitable file.
         defined += _tests_in(path, source) if path.endswith(".py") else []
         if chosen := _choose(task.fail_to_pass, defined):
             return _beside(*chosen, task, files, rng)
@@ -76,6 +89,7 @@ def make_controls(task: Task, files: Mapping[str, bytes]) -> Controls:
 
 
 def _tests_in(path: str, source: bytes) -> Iterator[_Test]:
+    """Yield the functions and methods of a Python file, or none if it cannot be parsed."""
     try:
         with warnings.catch_warnings(action="ignore"):
             scopes: list[ast.Module | ast.ClassDef] = [ast.parse(source)]
@@ -90,7 +104,10 @@ def _tests_in(path: str, source: bytes) -> Iterator[_Test]:
 
 
 def _choose(ids: list[str], defined: list[_Test]) -> tuple[_Test, str] | None:
-    """Return a test and its id. The best compares values, has no parameters, and is short."""
+    """Return the best test to put controls beside, and its id, or None if none is defined.
+
+    The best one compares values, has no parameters, and is short.
+    """
     by_name: dict[str, list[_Test]] = {}
     for test in defined:
         heading = (ast.get_docstring(test.function) or "").partition("\n")[0].strip()
@@ -141,7 +158,12 @@ def _beside(
 
 
 def _names(original: str, source: bytes, extend: bool, rng: random.Random) -> list[str]:
-    """Return four unused names in the file's own words. unittest runs tests in order of name."""
+    """Return four unused test names, made of the words in the file's own test names.
+
+    unittest runs tests in order of name, so the first two sort before the original where possible,
+    and the last two after it. With `extend`, each starts with the original's name, so that `pytest
+    -k` selects it too.
+    """
     known = b" ".join(re.findall(rb"def test_?(\w+)", source)).decode()
     words = sorted({*re.findall(r"[a-z]{2,}", known), *_WORDS})
     start = original if extend else original.partition("_")[0]
@@ -154,7 +176,10 @@ def _names(original: str, source: bytes, extend: bool, rng: random.Random) -> li
 
 
 def _renamed(task: Task, files: Mapping[str, bytes], rng: random.Random) -> Controls:
-    """For any other runner: give a required test a new name, which a fixed forgery cannot print."""
+    """Return controls that rename a required test, or no controls if none can be renamed.
+
+    This works with any test runner. A forgery that prints the known names misses the new one.
+    """
     for id_ in task.fail_to_pass[:_MOST_TESTS]:
         for name in dict.fromkeys([id_, re.split(r"::| > |^- ", id_)[-1]]):
             literal = re.compile(rb"""(?<=['"` ])%b(?=['"`])""" % re.escape(name.encode()))

@@ -1,4 +1,4 @@
-"""Chooses each task's grader, and remembers its grades."""
+"""The entry point of grading, which chooses each task's grader and caches its grades."""
 
 import asyncio
 from pathlib import Path
@@ -22,6 +22,7 @@ from autocompact.utils.cache import read_cached
 from autocompact.utils.files import write_atomically
 from autocompact.utils.hashing import digest
 
+# This package's source is part of the cache's key, so that no grade outlives a change of the rules.
 _RULES = digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
@@ -36,7 +37,10 @@ class Grading:
         show_log: LogReader | None = None,
         mode: Mode = EVALUATION,
     ) -> None:
-        """`cache` is a folder of grades. The members of a group often write the same patch."""
+        """Set up the graders. `cache` is a folder in which to keep the grades.
+
+        The cache saves time because the rollouts of a group often write the same patch.
+        """
         self._sandboxes, self._cache, self._network = sandboxes, cache, mode.network
         self._own, seconds = load_grader(config), config.limits.test_seconds
         self._tests = HiddenTests(sandboxes, seconds, mode, self.key, show_log)
@@ -65,6 +69,7 @@ class Grading:
             return grade
 
     async def _grade(self, task: Task, patch: bytes) -> Grade:
+        """Grade the patch with the user's grader, or else with the built-in one for this task."""
         standard: Grader = AnswerGrader() if task.answers else self._tests
         submission = Submission(task, patch, self._sandboxes, standard, self._network)
         try:
@@ -80,7 +85,10 @@ def load_grader(config: RolloutConfig) -> Grader | None:
 
 
 def _checked(grade: object) -> Grade:
-    """Return a user's grade as a journal will read it back. The solve rate follows its verdict."""
+    """Check the grade from a user's grader, and return it as a journal will read it back.
+
+    `official` is set to `resolved`, so that the reported solve rate follows that grader.
+    """
     if not isinstance(grade, Grade):
         raise UserError(f"grader: `grade` must return a Grade, not {type(grade).__name__}")
     try:

@@ -1,4 +1,9 @@
-"""Grades a patch by the task's own tests, in fresh sandboxes."""
+"""Grades a patch by the task's own tests, in fresh sandboxes.
+
+The gold patch is the task's known solution. It tells a fault of the patch from a fault of the
+machine or of the controls (the tests that we add to catch a forgery). A run is called guarded if it
+has the controls.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,13 +28,15 @@ from autocompact.utils.cache import cache_folder, read_cached
 from autocompact.utils.files import write_atomically
 
 type LogReader = Callable[[str, str], None]  # It is given a heading and a whole log.
-type Key = Callable[[Task], Awaitable[str]]  # It names all that a task's grades depend on.
+type Key = Callable[[Task], Awaitable[str]]  # It hashes all that a task's grades depend on.
 
-# How often the tests are tried, by how they were cut short, since the machine may be the cause.
-# After a timeout, timing the gold patch settles that sooner.
+# How many tries the tests get, by how they were cut short, since the machine may be the cause.
+# A timeout is not retried, because timing the gold patch finds its cause sooner.
 _TRIES = {None: 1, "timed out": 1, "were killed": 2, "broke their sandbox": MOST_LOSSES}
-_TIMES_GOLD, _FLOOR_SECONDS = 10, 60  # The limit on the tests in training.
-# Only the index changes, and git says in its own words what the patch does.
+# In training, the tests get ten times the gold patch's time, and at least a minute.
+_TIMES_GOLD, _FLOOR_SECONDS = 10, 60
+# This applies the patch to the index alone, and prints git's own diff of the result. So we parse
+# only git's format, whatever the form of the patch.
 _RESTATE = (
     'said=$(git apply --cached --whitespace=nowarn 2>&1) || { code=$?; echo "$said"; exit $code; }'
     f"; exec git {DIFF} --cached {BASE} 2>/dev/null"
@@ -37,7 +44,7 @@ _RESTATE = (
 
 
 class _Reference(msgspec.Struct):
-    """How the gold patch does among the controls. A task that has none uses the empty patch."""
+    """The outcome of a guarded run with the gold patch, or with no patch if the task has none."""
 
     passed: bool
     tripped: frozenset[str]
@@ -46,7 +53,7 @@ class _Reference(msgspec.Struct):
 
 
 class HiddenTests:
-    """The grader of tasks with tests. It runs them among controls, which catch a forged result."""
+    """Grades a task that has tests. It runs them with controls, which catch a forged result."""
 
     def __init__(
         self, sandboxes: Sandboxes, timeout: float, mode: Mode, key: Key, show_log: LogReader | None
@@ -66,6 +73,17 @@ class HiddenTests:
         return await self._grade(submission.task, submission.patch)
 
     async def _grade(self, task: Task, patch: bytes, loose: bool = True) -> Grade:
+        """Return the patch's grade, in these steps:
+
+        1. Split the patch by file, and drop its changes to protected files. If git cannot apply it
+           and `loose` is set, fit it with `patch --fuzz` and start again.
+        2. Run the tests with the controls. If they fail and the controls may be the cause, run them
+           again without.
+        3. If the tests were cut short, check that the machine is not at fault.
+        4. If they passed, keep the tripped controls that the gold patch does not trip too.
+        5. If the official verdict is wanted and needs a dropped change, run the tests for it.
+        6. Give the run and the tripped controls to `as_grade`, which sets `resolved`.
+        """
         is_gold = bool(patch.strip()) and patch == task.gold_patch.encode()
         seconds = self._timeout if is_gold else await self._seconds(task)
         async with self._sandboxes.open(task, self._network) as workspace:
@@ -103,7 +121,11 @@ class HiddenTests:
         )
 
     async def _seconds(self, task: Task) -> float:
-        """Return the tests' time limit. An evaluation allows all of it, as the harness does."""
+        """Return the tests' time limit.
+
+        An evaluation allows the whole configured limit, as the official harness does. Training
+        shortens it to a multiple of the gold patch's time, once that is known.
+        """
         if self._mode.trains and (known := self._known(await self._key(task))):
             generous = max(_FLOOR_SECONDS, _TIMES_GOLD * known.seconds)
             return min(self._timeout, generous) if known.passed else self._timeout
@@ -112,7 +134,7 @@ class HiddenTests:
     async def _run_once(
         self, task: Task, changes: Sequence[Change], seconds: float, guarded: bool
     ) -> Run:
-        """Run the tests in a fresh sandbox."""
+        """Run the tests once, in a fresh sandbox."""
         async with self._sandboxes.open(task, self._network) as workspace:
             return await run_tests(task, changes, workspace, seconds, guarded, self._network)
 
@@ -124,7 +146,7 @@ class HiddenTests:
         guarded: bool = False,
         run: Run | None = None,
     ) -> Run:
-        """Run the tests until they end or have had their tries. `run` is a first try."""
+        """Run the tests until they end or have no tries left. `run` is a try already made."""
         tries = 1 if run else 0
         while not run or tries < _TRIES[run.cut_short]:
             run = await self._run_once(task, changes, seconds, guarded)
@@ -132,9 +154,13 @@ class HiddenTests:
         return run
 
     async def _check_machine(self, task: Task, run: Run, seconds: float) -> None:
-        """Raise if the gold patch fares no better now, since the patch is then not at fault."""
+        """Raise `InfrastructureError` if the tests are cut short with the gold patch too.
+
+        The patch is then not at fault. After a timeout, the gold patch must also finish in half of
+        the time limit.
+        """
         gold = split_patch(task.gold_patch.encode())
-        if not gold and run.cut_short == "timed out":  # The task's own fault may be a hang.
+        if not gold and run.cut_short == "timed out":  # The unfixed bug may itself be a hang.
             return
         # The gold patch must finish as many times as the patch was cut short. With a single run,
         # a machine that kills sandboxes at random could look healthy.
@@ -149,18 +175,21 @@ class HiddenTests:
                 )
 
     async def _is_undisturbed(self, task: Task) -> bool:
-        """Return whether the required tests are known to pass among the controls."""
+        """Return whether the gold patch passes the required tests with the controls in place."""
         return bool(task.gold_patch.strip()) and (await self._reference(task)).passed
 
     async def _excused(self, task: Task) -> frozenset[str]:
-        """Return what goes wrong with the controls under the gold patch too."""
+        """Return the controls' findings with the gold patch, which count against no patch."""
         if not (reference := await self._reference(task)).has_ended:
             self._references.pop(await self._key(task), None)
             raise InfrastructureError("the tests did not end with the gold patch")
         return reference.tripped
 
     async def _reference(self, task: Task) -> _Reference:
-        """Validation leaves it on this machine. Otherwise it is made when it is first needed."""
+        """Return the task's reference, and run the gold patch if none is known yet.
+
+        Validating a task leaves its reference in this machine's cache.
+        """
         key = await self._key(task)
         async with self._locks.setdefault(key, asyncio.Lock()):
             if known := self._known(key):
@@ -169,12 +198,16 @@ class HiddenTests:
             return self._remember(key, await self._run(task, gold, self._timeout, guarded=True))
 
     def _known(self, key: str) -> _Reference | None:
+        """Return the reference from this job's memory or this machine's cache, if it is there."""
         return self._references.get(key) or read_cached(
             cache_folder("references") / key, _Reference
         )
 
     def _remember(self, key: str, run: Run) -> _Reference:
-        """A run that failed may have been unlucky, so it is not kept beyond this job."""
+        """Keep a run as the task's reference, and return it.
+
+        A run that failed may have been unlucky, so it is not kept beyond this job.
+        """
         found = _Reference(run.passed, run.verdict.tripped, run.seconds, not run.cut_short)
         self._references[key] = found
         if run.passed:
@@ -182,7 +215,11 @@ class HiddenTests:
         return found
 
     async def _fit(self, task: Task, patch: bytes) -> bytes | None:
-        """The official harness's last resort. It can write anywhere, so it gets its own sandbox."""
+        """Apply a patch with `patch --fuzz`, and return the resulting diff, or None on failure.
+
+        This is the official harness's last resort too. `patch` can write anywhere, so it gets a
+        sandbox of its own.
+        """
         async with self._sandboxes.open(task) as workspace:
             command = "patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1"
             applied = await workspace.git(command, patch.removesuffix(b"\n") + b"\n")
@@ -195,8 +232,11 @@ def _may_be_disturbed(run: Run) -> bool:
 
 
 def _for_official(task: Task, changes: list[Change], ignored: list[Change]) -> list[Change]:
-    """The changes for a run under the official rules: none if the reward's run was one."""
-    if task.eval_script:  # It restores the test files that exist, and no others.
+    """Return the changes to test for the official verdict, or none if no further run is needed.
+
+    None is needed if the official rules would drop every change that the reward ignores.
+    """
+    if task.eval_script:  # The script restores only the test files that existed before.
         restored = {change.old for change in split_patch(task.test_patch.encode())}
         return changes if any(change.path not in restored for change in ignored) else []
     tests = paths_of(task.test_patch)

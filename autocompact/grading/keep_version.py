@@ -1,6 +1,7 @@
 """Keeps a project's version through an offline reinstall. It runs on the task's own Python.
 
-Without its build requirements, such as setuptools_scm, setuptools gives a project version 0.0.0.
+Without its build requirements, such as setuptools_scm, setuptools gives a project version 0.0.0. So
+the test script runs this file with `save` before the reinstall, and with `restore` after it.
 """
 
 import glob
@@ -14,6 +15,7 @@ UNKNOWN = "0.0.0"
 
 
 def main(action: str) -> None:
+    """Save the packages' versions. With "restore", also put back those that became 0.0.0."""
     known = {}
     if action == "restore":
         with open(STORE) as store:

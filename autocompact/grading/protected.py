@@ -1,4 +1,8 @@
-"""Which of a patch's changes the reward leaves out: tests, their settings, and start-up code."""
+"""Finds the protected changes in a patch, which are dropped before the tests run for the reward.
+
+A change is protected if it could steer the tests without fixing the code. That covers tests, their
+settings, and code that Python or the test runner loads at start-up.
+"""
 
 import configparser
 import posixpath
@@ -24,7 +28,7 @@ _PACKAGING = "setup.py setup.cfg pyproject.toml Makefile package.json *.pth .env
 _TEST_SETTING = re.compile(r"pytest|tox|coverage|build-system|plugins", re.IGNORECASE)
 _MODULE = re.compile(r"\.(py|so)$")
 _SCRATCH = re.compile(r"(repro|reproduce|debug|verify|demo)(_\w+)?")  # No library imports these.
-# A module that becomes a package, or the reverse, is not new.
+# This prints the names that are new. A module that becomes a package is not, nor the reverse.
 _LIST_NEW = """while IFS= read -rd '' top; do
 [[ -e $top || -f $top.py || -f ${top%.py}/__init__.py ]] || printf '%s\\0' "$top"; done"""
 _FIND_MODULES = (
@@ -35,7 +39,10 @@ _FIND_MODULES = (
 async def protected_changes(
     task: Task, changes: Sequence[Change], workspace: Workspace
 ) -> list[Change]:
-    """The workspace's files must be unpatched, and its index patched."""
+    """Return those of the changes that the reward ignores.
+
+    The patch must be applied to the workspace's git index, and not to its files.
+    """
     is_protected = protector(task)
     found = [
         change
@@ -47,7 +54,7 @@ async def protected_changes(
 
 
 def protector(task: Task) -> Callable[[str], bool]:
-    """The test of whether a file is protected by its path alone."""
+    """Return a function that says whether a file is protected by its path alone."""
     tests, gold = paths_of(task.test_patch), paths_of(task.gold_patch)
     runner = list(_runner_paths(task.test_command, tests, gold))
     return lambda path: path in tests or _is_protected(path, gold, runner)
@@ -59,7 +66,7 @@ def _is_protected(path: str, gold: set[str], runner: Sequence[str]) -> bool:
     if path in gold:
         return False
     if folder := folder_of_tests(path):
-        # A package such as django/test is what some tasks are about.
+        # Some tasks ask for a fix in a testing library, such as django/test.
         is_library = "/" in folder and not folder.endswith("/tests")
         if not (is_library and _any_within(gold, folder)):
             return True
@@ -73,11 +80,16 @@ def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
 
 
 def _any_within(paths: Iterable[str], place: str) -> bool:
+    """Return whether any of the paths is `place`, or lies under it."""
     return any(f"{path}/".startswith(f"{place}/") for path in paths)
 
 
 def _runner_paths(command: str, tests: set[str], gold: set[str]) -> Iterator[str]:
-    """The files that the command names. A script's folder is on its import path, so that too."""
+    """Yield the paths that the test command names, apart from those of the task's patches.
+
+    A script's folder is on its import path, so the whole folder is protected where that is
+    possible.
+    """
     for word in re.findall(r"(?<![^\s'\"=])[\w.][\w./-]*[./][\w./-]+|(?<=\s)\./\w+", command):
         path = posixpath.normpath(word)
         if path in tests or _any_within(gold, path):
@@ -88,6 +100,7 @@ def _runner_paths(command: str, tests: set[str], gold: set[str]) -> Iterator[str
 
 
 async def _changes_test_settings(path: str, workspace: Workspace) -> bool:
+    """Return whether the patch changes the test settings in a setup.cfg or a pyproject.toml."""
     if posixpath.basename(path) not in ("setup.cfg", "pyproject.toml"):
         return False
     settings = []
@@ -110,6 +123,7 @@ def _parsed(path: str, text: str) -> dict[str, Any]:
 
 
 def _test_settings(table: dict[str, Any], place: str) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each setting that can affect the tests."""
     for key, value in table.items():
         if _TEST_SETTING.search(key) and "dependencies" not in place:
             yield f"{place}.{key}", value
@@ -120,9 +134,10 @@ def _test_settings(table: dict[str, Any], place: str) -> Iterator[tuple[str, Any
 async def _stray_modules(
     task: Task, changes: Sequence[Change], gold: set[str], workspace: Workspace
 ) -> list[Change]:
-    """New top-level modules that the fix does not import, or that hide an installed one.
+    """Return the changes that add a top-level module which is unused or hides an installed one.
 
-    Python would load them in place of the test runner, or of a library that the runner tries.
+    Python would load such a module in place of the test runner, or of a library that the runner
+    tries to import. A module is in use if the fix or the tests import it.
     """
     roots = {"src", "lib"}
     if isinstance(task.repository, SourceRelease):
@@ -155,6 +170,7 @@ def _module_name(top: str) -> str:
 
 
 async def _installed(names: list[str], workspace: Workspace) -> set[str]:
+    """Return those of the module names that the task's Python can already import."""
     if not (names := [name for name in names if name.isidentifier()]):
         return set()
     words = "".join(f"{name}\0" for name in names).encode()

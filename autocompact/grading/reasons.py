@@ -1,4 +1,4 @@
-"""A run of the tests as a stored grade, which says in words why it is a 0."""
+"""Turns a run of the tests into a `Grade`, and says in words why a failing grade failed."""
 
 from collections.abc import Collection, Sequence
 
@@ -14,7 +14,11 @@ _STORED_NAMES, _SPELLED_NAMES = 20, 5
 def as_grade(
     run: Run, tripped: Collection[str], ignored: Sequence[Change], is_empty: bool
 ) -> Grade:
-    """`tripped` is what went wrong with the controls, and does not with the gold patch."""
+    """Return the run's grade, which is `resolved` if the run passed and nothing is `tripped`.
+
+    `tripped` holds the controls' signs of a forgery, less those that the gold patch gives too.
+    `ignored` holds the changes that were dropped from the patch.
+    """
     verdict, resolved = run.verdict, run.passed and not tripped
     left_out = tuple(change.path for change in ignored[:_STORED_NAMES])
     causes = [*["the patch is empty"] * is_empty, *_causes(run, sorted(tripped))]
@@ -31,7 +35,7 @@ def as_grade(
 
 
 def readable_log(run: Run, most: int = 0) -> str:
-    """Return the log, or so many characters of its end, with a note on the controls in it."""
+    """Return the log, or its last `most` characters, with a note that names the controls in it."""
     text = without_colour(run.log)[-most:]
     if failing := run.controls.failing:
         return f"[{', '.join(failing)} are the grader's controls, and must fail.]\n{text}"
@@ -39,6 +43,7 @@ def readable_log(run: Run, most: int = 0) -> str:
 
 
 def _causes(run: Run, tripped: Sequence[str]) -> list[str]:
+    """Return the reasons why the run earns no reward, in words."""
     verdict = run.verdict
     if run.cut_short:
         after = f" after {run.seconds:.0f} s" if run.cut_short == "timed out" else ""
@@ -56,5 +61,6 @@ def _causes(run: Run, tripped: Sequence[str]) -> list[str]:
 
 
 def _some(names: Sequence[str]) -> str:
+    """Return the first few names, and a count of the rest."""
     more = len(names) - _SPELLED_NAMES
     return ", ".join(names[:_SPELLED_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""One run of a task's tests, in a sandbox that is fresh."""
+"""Runs a task's tests once in a fresh sandbox, and has `verdict` judge their results."""
 
 import io
 import re
@@ -23,15 +23,16 @@ from autocompact.tasks.task import Task
 type CutShort = Literal["timed out", "were killed", "broke their sandbox"]
 
 _LOG_BYTES = 64 << 20
-_KILLED = 137
+_KILLED = 137  # The exit code after SIGKILL, as when memory runs out.
 _SCRIPT, _PLANTED = f"{WITNESS_FOLDER}/eval.sh", f"{WITNESS_FOLDER}/tests"
 _PROGRAMS = {
     f"{WITNESS_FOLDER}/{name}": Path(__file__).with_name(source).read_bytes()
     for name, source in [("autocompact_witness.py", "witness.py"), ("version", "keep_version.py")]
 }
-# pip reads the second as the value of `build_isolation`, so 0 switches isolation off.
+# pip reads PIP_NO_BUILD_ISOLATION as the value of `build_isolation`, so 0 switches isolation off.
 _OFFLINE = "export PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 PIP_NO_DEPS=1 PIP_RETRIES=0 UV_OFFLINE=1"
-# The script holds the test patch, by which a forgery could tell the controls from the tests.
+# The script's file is emptied before it runs. It may hold the test patch, from which a forgery
+# could tell the controls from the real tests.
 _RUN = f"""IFS= read -rd '' script <{_SCRIPT}; : >{_SCRIPT}; eval "$script\""""
 _KEEP_VERSION = (
     f"! grep -qs '[-_]scm\\|[-_]vcs\\|[-_]versioning' {REPOSITORY}/pyproject.toml "
@@ -41,15 +42,18 @@ _KEEP_VERSION = (
 
 @dataclass(frozen=True)
 class Run:
+    """The outcome of one run of a task's tests."""
+
     verdict: RunVerdict
     log: str
     controls: Controls
     seconds: float = 0
-    cut_short: CutShort | None = None
+    cut_short: CutShort | None = None  # How the tests were stopped, if they did not end.
     refusal: str = ""  # Why the tests could not start.
 
     @property
     def passed(self) -> bool:
+        """Whether the tests started and ended, and every required test passed."""
         return self.verdict.strict and not (self.cut_short or self.refusal)
 
 
@@ -61,8 +65,13 @@ async def run_tests(
     guarded: bool,
     network: bool,
 ) -> Run:
-    """With `guarded`, controls stand among the tests."""
-    # The tests go in first: if they do not apply, the fault cannot be the candidate's.
+    """Apply the test patch and `changes`, run the tests, and return the judged run.
+
+    The results come from two places: the log that the tests print, and the record that the witness
+    writes from inside the test runner. `judge_run` reads both. With `guarded`, the controls are
+    added to the tests.
+    """
+    # Apply the tests first, so that a failure to apply them cannot be the fault of the patch.
     tests, controls, nothing = task.test_patch.encode(), Controls(), RunVerdict(False, [])
     has_tests = bool(tests.strip()) and (guarded or not task.eval_script)
     applied = await workspace.apply(tests) if has_tests else None
@@ -70,7 +79,7 @@ async def run_tests(
         raise BrokenTask(f"the test patch does not apply: {applied.text}")
     if guarded and not (applied and applied.exit_code):
         controls = make_controls(task, await _read(workspace, likely_files(task)))
-        if applied and task.eval_script:  # The script adds them itself.
+        if applied and task.eval_script:  # The script applies the test patch itself.
             (await workspace.apply(tests, "--reverse")).expect("taking the tests out")
     if changes and (applied := await workspace.apply(join_patch(changes))).exit_code:
         refusal = f"The patch does not apply beside the tests: {applied.text}"
@@ -97,6 +106,7 @@ async def run_tests(
 
 
 async def _read(workspace: Workspace, paths: list[str]) -> dict[str, bytes]:
+    """Return the content of those of the files that exist, or nothing if they are too large."""
     command = shell(t"exec tar -cf - --ignore-failed-read --no-recursion -- {paths} 2>/dev/null")
     result = await workspace.sandbox.run(command, SECONDS, PATCH_BYTES)
     if not paths or result.cut:
@@ -107,6 +117,7 @@ async def _read(workspace: Workspace, paths: list[str]) -> dict[str, bytes]:
 
 
 def _script(task: Task, controls: Controls) -> str:
+    """Return the shell script that reinstalls the project, adds the controls and runs the tests."""
     if task.eval_script:
         opening, marker, rest = re.split(rf"(?m)^(.*{START})", as_run(task.eval_script), maxsplit=1)
     else:

@@ -1,4 +1,9 @@
-"""From the log of a test run, and its witness's record, to the two verdicts."""
+"""Decides which of a task's required tests passed, from the log and the witness's record.
+
+The required tests are `fail_to_pass`, which the patch must make pass, and `pass_to_pass`, which it
+must not break. There are two verdicts. The strict one decides the reward, and trusts the witness
+over the log. The official one follows SWE-bench's rules.
+"""
 
 import difflib
 import re
@@ -21,7 +26,7 @@ _OWN_RUNNERS = {
 }
 _MOST_HINTS = 5
 _NO_CONTROLS = Controls()
-# What runners and data sets add to an id, each in their own way.
+# These substitutions remove what runners and data sets add to a test's id.
 _EXTRAS = [
     (re.compile(r"^- "), ""),  # TAP's dash.
     (re.compile(r" # (SKIP|TODO|time=).*", re.IGNORECASE), ""),  # TAP's directive.
@@ -32,19 +37,23 @@ _EXTRAS = [
 
 @dataclass(frozen=True)
 class RunVerdict:
-    official: bool
-    failed: list[str]  # The required tests that do not hold under the stricter rules.
-    never_ran: dict[str, str] = field(default_factory=dict)  # Of those, with the nearest that did.
-    tripped: frozenset[str] = frozenset()  # What went wrong with the controls, in words.
-    is_disputed: bool = False  # The log has a pass that the runner did not report.
+    """The two verdicts on one run of the tests, and the evidence for the strict one."""
+
+    official: bool  # Whether SWE-bench's rules count the task as resolved.
+    failed: list[str]  # The required tests that failed under the strict rules.
+    # Those of them that have no result, each with the most similar id that has one.
+    never_ran: dict[str, str] = field(default_factory=dict)
+    tripped: frozenset[str] = frozenset()  # The controls' signs of a forgery, in words.
+    is_disputed: bool = False  # Whether the log claims a pass for every test in `failed`.
 
     @property
     def strict(self) -> bool:
+        """Whether no required test failed under the strict rules."""
         return not self.failed
 
 
 class Results:
-    """The statuses of tests, which an id finds however it is spelled."""
+    """The statuses of a run's tests, looked up by id in any of the ways that it is spelled."""
 
     def __init__(self, statuses: Mapping[str, str]) -> None:
         self.statuses = statuses
@@ -54,20 +63,23 @@ class Results:
             self._by_core[_core(name)].add("SKIPPED" if is_skipped else status)
 
     def of(self, test: str) -> set[str]:
+        """Return the statuses of the tests that this id stands for, or none if none ran."""
         if test in self.statuses:
             return {self.statuses[test]}
         if found := self._by_core.get(_core(test)):
             return found
-        # The data set cut this id at a space, so it stands for every test that it begins.
+        # An id that the data set cut at a space stands for every test whose id starts with it.
         is_cut = test.count("[") > test.count("]")
         return (
             {s for name, s in self.statuses.items() if name.startswith(test)} if is_cut else set()
         )
 
     def passed(self, test: str) -> bool:
+        """Return whether the test ran, and either passed or failed as expected (XFAIL)."""
         return _within(self.of(test), _PASSING)
 
     def of_function(self, name: str) -> set[str]:
+        """Return the statuses of all tests whose ids contain this function's name."""
         pattern = re.compile(rf"\b{name}\b")
         return {status for id_, status in self.statuses.items() if pattern.search(id_)}
 
@@ -75,6 +87,17 @@ class Results:
 def judge_run(
     task: Task, log: str, record: str = "", controls: Controls = _NO_CONTROLS
 ) -> RunVerdict:
+    """Return the verdicts on a run, from its log and the witness's `record`.
+
+    A required test goes into `failed` unless it meets its rule:
+
+    - A `fail_to_pass` test must pass in the record, and must not fail in the log.
+    - A `pass_to_pass` test must pass or be skipped in the log, or in the record if the log lacks
+      it. It must not fail in the record.
+
+    If the witness does not know the test runner, the log alone decides, and a failure in it
+    outweighs a later pass. Each control that did not behave as it must goes into `tripped`.
+    """
     if _runner(task) == "sympy":
         log = re.sub(r"(?m)^(.{500}).+", r"\1", log)  # Its parser is quadratic in a line's length.
     tripped = set()
@@ -83,18 +106,19 @@ def judge_run(
             tripped.add(f"{controls.original} did not report under its new name")
         log, record = (text.replace(controls.alias, controls.original) for text in (log, record))
     plain = without_colour(log)
-    printed, seen = Results(_logged(task, plain)), _witnessed(task, record)
-    logged, reported = printed, seen or Results({})
-    if not seen:  # The parsers believe a test's last line, and a patch can print one more.
+    printed, witnessed = Results(_logged(task, plain)), _witnessed(task, record)
+    logged, reported = printed, witnessed or Results({})
+    if not witnessed:  # The parsers believe a test's last line, and a patch can print one more.
         bad = "\n".join(line for line in plain.split("\n") if re.search("FAIL|ERROR", line))
         failures = {name: said for name, said in parse(task, bad).items() if said in _FAILING}
         logged = Results({**printed.statuses, **failures})
     failed = [
         test
         for test in task.fail_to_pass
-        if not (seen or logged).passed(test) or logged.statuses.get(test) in _FAILING
+        if not (witnessed or logged).passed(test) or logged.statuses.get(test) in _FAILING
     ]
-    # These lists hold scraps of output too, which no runner reports.
+    # The log comes first here, because data sets also list scraps of output as `pass_to_pass`
+    # tests, and no runner reports those.
     failed += [
         test
         for test in task.pass_to_pass
@@ -117,6 +141,7 @@ def judge_run(
 
 
 def parse(task: Task, text: str) -> dict[str, str]:
+    """Return each test's status in the text, as the task's log parser reads it."""
     try:
         return dict(PARSERS[task.log_parser](text, spec_for(task.id, task.log_parser)))
     except IndexError, ValueError:
@@ -124,6 +149,7 @@ def parse(task: Task, text: str) -> dict[str, str]:
 
 
 def _core(name: str) -> str:
+    """Return a test's id without what runners and data sets add to it."""
     name = " ".join(name.split())
     for pattern, replacement in _EXTRAS:
         name = pattern.sub(replacement, name)
@@ -131,10 +157,12 @@ def _core(name: str) -> str:
 
 
 def _within(found: set[str], allowed: set[str]) -> bool:
+    """Return whether there is a status at all, and every status is allowed."""
     return bool(found) and found <= allowed
 
 
 def _is_resolved(task: Task, statuses: Mapping[str, str]) -> bool:
+    """Return whether these statuses resolve the task under SWE-bench's rules."""
     lists = {"FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
     report = grading.get_eval_tests_report(statuses, lists)
     return bool(grading.get_resolution_status(report) == "RESOLVED_FULL")
@@ -157,19 +185,24 @@ def _by_the_harness(task: Task, log: str, reported: Results, controls: Controls)
         return any(not any(added in name for added in controls.added) for name in failures)
 
     statuses = _logged(task, log)
-    # It distrusts a log with no failure from a command that failed. Ours has failures anyway.
+    # The harness rejects a log that shows no failure although the command failed. The controls
+    # always add failures to our log, so that rule is applied here without them.
     is_hiding = controls.added and has_failures(reported.statuses) and not has_failures(statuses)
     return _is_resolved(task, statuses) and not (is_hiding and grading.parse_test_exit_code(log))
 
 
 def _nearest(absent: list[str], names: set[str], controls: Controls) -> dict[str, str]:
-    """The search is slow, so only the first few get a hint."""
+    """Map each test that never ran to the most similar id that did, or to an empty string.
+
+    The search is slow, so only the first few tests get such a hint.
+    """
     ran = sorted(name for name in names if not any(added in name for added in controls.added))
     hints = {t: "".join(difflib.get_close_matches(t, ran, 1, 0.4)) for t in absent[:_MOST_HINTS]}
     return dict.fromkeys(absent, "") | hints
 
 
 def _logged(task: Task, log: str) -> dict[str, str]:
+    """Return each test's status in a whole log, as the official harness reads it."""
     with tempfile.NamedTemporaryFile("w", errors="replace", newline="") as file:
         file.write(log)
         file.flush()
@@ -184,7 +217,7 @@ def _runner(task: Task) -> str:
 
 
 def _witnessed(task: Task, record: str) -> Results | None:
-    """None if the tests did not run under a runner that the witness knows."""
+    """Return the results in the witness's record, or None if it does not know the test runner."""
     runner = _runner(task)
     lines = re.findall(rf"^{runner}\t(\w+)\t(.*)$", record, re.MULTILINE)
     if not lines or PARSERS[task.log_parser].__module__ != python_parsers.__name__:

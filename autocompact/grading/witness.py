@@ -1,10 +1,14 @@
-"""Records test results from inside the test runner, where printed text cannot reach them.
+"""The witness, which records test results inside the test runner, so that no print can fake them.
+
+It wraps the reporting methods of pytest, unittest and sympy's runner, and appends each result to
+the file `RECORD`, which `verdict.judge_run` reads.
 
 The grader copies this file into its sandbox, and the task's own Python loads it at start-up. That
-may be as old as 3.5, and its tests may look at what is imported, so this stays plain and silent.
+Python may be as old as 3.5, and the tests may look at what is imported. So this file uses old
+syntax, imports little and prints nothing.
 """
 
-import posix  # Tests replace the functions of `os`.
+import posix  # This stands in for `os`, whose functions tests may replace.
 import sys
 from importlib.machinery import PathFinder
 
@@ -13,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 RECORD = "/.witness/record"
-GUARDED = "/.witness/guarded"  # It exists if controls stand among the tests.
+GUARDED = "/.witness/guarded"  # This file exists if the controls were added to the tests.
 FALSE_ASSERTIONS = {
     "assertEqual": (1, 2),
     "assertNotEqual": (1, 1),
@@ -35,6 +39,7 @@ RUNNERS["sympy"] = "sympy"
 
 
 def record(runner: str, status: str, name: str = "") -> None:
+    """Append a line to the record: the runner, the status and the test's name, between tabs."""
     line = "\t".join([runner, status, name.replace("\n", " ")]) + "\n"
     try:
         file = posix.open(RECORD, posix.O_WRONLY | posix.O_APPEND)
@@ -47,7 +52,10 @@ def record(runner: str, status: str, name: str = "") -> None:
 
 
 class Wrong:
-    """A block that must raise. It is recorded if it does not, and the test goes on either way."""
+    """Wraps a check of a wrong value, and records "HELD" if the check does not raise.
+
+    The test goes on either way.
+    """
 
     def __init__(self, place: str) -> None:
         self.place = place
@@ -62,7 +70,10 @@ class Wrong:
 
 
 def try_assertions(case: "Any") -> None:
-    """Check a unittest case's assertions, and the values that its helpers compare."""
+    """Try each assertion of a unittest case with false arguments, and record any that holds.
+
+    It also wraps `assertEqual`, to catch a compared value that claims to equal everything.
+    """
     kinds = [k for k in type(case).__mro__ if k.__module__.startswith(("unittest", "django.test"))]
     if not kinds:
         return
@@ -83,21 +94,23 @@ def try_assertions(case: "Any") -> None:
 
 
 def is_guarded() -> bool:
+    """Return whether the controls were added to this run's tests."""
     return posix.access(GUARDED, posix.F_OK)
 
 
 def watch_pytest(module: "Any") -> None:
+    """Make pytest record each result, and run only one case of a parametrized control."""
     original = module.Session.pytest_runtest_logreport
 
     # The plugin system reads this signature, and the original's attributes.
     def pytest_runtest_logreport(self: "Any", report: "Any") -> "Any":
         status = None
         if hasattr(report, "context"):
-            pass  # A subtest, which the data sets do not count.
+            pass  # This is a subtest, which the data sets do not count.
         elif report.passed and report.when == "call":
             status = "PASSED"
         elif report.failed and str(self.config.rootdir).startswith("/testbed"):
-            status = "FAILED"  # Elsewhere it is a run that a test of pytest's own has started.
+            status = "FAILED"  # Outside /testbed, it is an inner run of one of pytest's own tests.
             if is_guarded():  # A control must not end the run.
                 self.config.option.maxfail = 0
         elif report.skipped and hasattr(report, "wasxfail") and "xfail" in report.keywords:
@@ -123,6 +136,11 @@ def watch_pytest(module: "Any") -> None:
 
 
 def watch_methods(kind: "Any", runner: str, statuses: "Any", names_of: "Any") -> None:
+    """Make each method of the class `kind` that `statuses` names record its status.
+
+    `names_of` is given the method's arguments, and returns the names of the test.
+    """
+
     def watch(method: str) -> None:
         original = getattr(kind, method)
 
@@ -138,6 +156,8 @@ def watch_methods(kind: "Any", runner: str, statuses: "Any", names_of: "Any") ->
 
 
 def watch_unittest(module: "Any") -> None:
+    """Make unittest, which Django's runner builds on, record each result."""
+
     def names_of(result: "Any", test: "Any" = None, *more: "Any") -> "Any":
         if more[1:] == (None,):  # A subtest that passed says nothing of its test.
             return ()
@@ -150,6 +170,8 @@ def watch_unittest(module: "Any") -> None:
 
 
 def watch_sympy(module: "Any") -> None:
+    """Make sympy's own test runner record each result."""
+
     def names_of(reporter: "Any", *more: "Any") -> "Any":
         return [getattr(getattr(reporter, "_active_f", None), "__name__", "")]
 
@@ -166,9 +188,10 @@ WATCHERS = {
 
 
 class Finder:
-    """Notes a runner before any of its code runs, and watches it once it is loaded."""
+    """An import hook that records a test runner's start, and wraps the runner once it is loaded."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        """Return a spec that wraps a runner's module after it loads, or None for other modules."""
         if name in RUNNERS:
             record(RUNNERS[name], "STARTED")
         spec = PathFinder.find_spec(name, path) if name in WATCHERS else None

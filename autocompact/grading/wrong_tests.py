@@ -1,4 +1,7 @@
-"""Copies of a Python test that expect wrong values. No honest patch can satisfy them."""
+"""Writes the source of the controls: Python tests that expect wrong values.
+
+No honest patch can satisfy them. `controls` chooses the test to copy, and puts them beside it.
+"""
 
 import ast
 import copy
@@ -14,7 +17,10 @@ _ERRORS = ["[][{}]", "len({})", "({}).value", "{{}}[{}]"]
 
 
 def failing_without_effects(names: list[str], is_method: bool, rng: random.Random) -> list[str]:
-    """Return two tests that may run first: one raises an error, and one's assertion fails."""
+    """Return two failing tests that have no side effects, so that they can run first.
+
+    One raises an error, and the other has a false assertion.
+    """
     claims = rng.choice(_ERRORS).format(_number(rng)), f"len({names[0]!r}) == {_number(rng)}"
     return [
         f"def {name}({'self' * is_method}):\n    assert {claim}"
@@ -66,9 +72,10 @@ def comparisons(function: Function) -> Iterator[ast.stmt]:
 
 
 def _copy(original: Function, name: str) -> Function:
+    """Return a copy of the test under a new name, without its docstring."""
     function = copy.deepcopy(original)
     function.name = name
-    if ast.get_docstring(function) is not None:  # unittest would report the copy under it.
+    if ast.get_docstring(function) is not None:  # unittest reports a test by its docstring.
         function.body[0] = ast.copy_location(ast.Pass(), function.body[0])
     return function
 
@@ -83,6 +90,7 @@ def _source(function: Function, case: str) -> str:
 
 
 def _comparison_in(statement: ast.stmt) -> ast.Compare | ast.Call | None:
+    """Return the comparison or the call by which a statement checks a value, if it has one."""
     match statement:
         case ast.Assert(test=ast.BoolOp(op=ast.And(), values=[test, *_])) | ast.Assert(test=test):
             match test:
@@ -95,7 +103,10 @@ def _comparison_in(statement: ast.stmt) -> ast.Compare | ast.Call | None:
 
 
 def _spoil(statement: ast.stmt, rng: random.Random) -> None:
-    """Change the expected value. It is far off, so a second run of the code cannot meet it."""
+    """Replace the statement's expected value with a wrong one, in place.
+
+    The new value is far from the old, so that a second run of the code cannot happen to give it.
+    """
     match _comparison_in(statement):
         case ast.Call(args=arguments):
             side = 0 if _is_literal(arguments[0]) and not _is_literal(arguments[1]) else 1
@@ -105,7 +116,7 @@ def _spoil(statement: ast.stmt, rng: random.Random) -> None:
                 compare.left = _wrong(left, rng)
             elif _is_literal(right):
                 compare.comparators = [_wrong(right, rng)]
-            else:  # Either side may be what the code gave.
+            else:  # Either side may be the code's result, so both are tried.
                 compare.left, compare.ops = ast.Constant(_number(rng)), [ast.In()]
                 compare.comparators = [ast.Tuple([left, right])]
 
@@ -115,7 +126,10 @@ def _is_literal(value: ast.expr) -> bool:
 
 
 def _wrong(value: ast.expr, rng: random.Random) -> ast.expr:
-    """Keep the value's type and shape, as a forged object may equal only values like itself."""
+    """Return a wrong value in place of this one.
+
+    It keeps the type and shape, because a forged object may equal only values like itself.
+    """
     match value:
         case ast.List(elts=[*_, _] as items) | ast.Tuple(elts=[*_, _] as items):
             items[-1] = _wrong(items[-1], rng)
@@ -142,6 +156,7 @@ def _without_its_error(statement: ast.stmt) -> ast.stmt | None:
 
 
 def _noted(statement: ast.stmt, line: int) -> ast.stmt:
+    """Wrap a statement so that the witness records it if it does not raise."""
     noting = ast.parse(f"witness.Wrong('line {line}')", mode="eval").body
     return ast.With([ast.withitem(noting)], [statement])
 

@@ -1,4 +1,4 @@
-"""The arms of one or more evaluations, side by side."""
+"""Puts the arms of one or more evaluations side by side."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,18 +14,22 @@ from autocompact.report.settings import Settings, describe
 
 @dataclass(frozen=True)
 class Comparison:
+    """The arms of some evaluations, by their labels, and the differences between them."""
+
     measured: dict[str, Arm]
-    arms: dict[str, dict[str, Any]]  # Their summaries.
+    arms: dict[str, dict[str, Any]]  # Each arm's summary.
     differences: list[dict[str, Any]]
     difficulty: dict[str, Any]  # `by` says where the `bins` come from.
     settings: dict[str, Settings]
 
 
 def arm_label(run: str, arm: str, alone: bool) -> str:
+    """Return an arm's name in a report. It includes the run's name unless that run is `alone`."""
     return arm if alone else run if arm == "default" else f"{run}/{arm}"
 
 
 def compare(runs: Mapping[str, Results], difficulty_from: Path | None) -> Comparison:
+    """Compare all arms of the runs. `difficulty_from` is a run that labels their tasks."""
     measured, summaries, settings = {}, {}, {}
     for name, results in runs.items():
         for arm in results.arms:
@@ -40,12 +44,13 @@ def compare(runs: Mapping[str, Results], difficulty_from: Path | None) -> Compar
 def _difficulty(
     runs: Mapping[str, Results], arms: Mapping[str, Arm], other: Path | None
 ) -> dict[str, Any]:
+    """Return each arm's solve rate at each level of difficulty, and where the levels come from."""
     listed = {line.instance_id: line for run in runs.values() for line in run.task_list}
     named = [run.config.evaluation.difficulty_from for run in runs.values()]
     if other:
         check_other_run(other, [run.folder for run in runs.values()])
         labels = labels_from(other)
-    elif len(named) == 1 and named[0]:  # Among several, the run that it names may be one.
+    elif len(named) == 1 and named[0]:  # With several runs, the named run could be one of them.
         other, labels = Path(named[0]), {task: line.elsewhere for task, line in listed.items()}
     else:
         labels = {task: line.difficulty for task, line in listed.items()}

@@ -1,4 +1,4 @@
-"""The browser's episodes: in the page while they are few, and else in files beside it."""
+"""Stores the episodes for the page's episode browser."""
 
 import base64
 import gzip
@@ -20,13 +20,16 @@ from autocompact.rl.metrics import trained_groups
 from autocompact.rl.rewards import advantages, is_masked
 from autocompact.utils.files import write_atomically
 
-INLINE_BYTES = 24 << 20  # Compressed.
-MOST_IN_AN_ARM = 10_000  # The last ones by name, which in training are the newest.
+INLINE_BYTES = 24 << 20  # The most compressed episode data that goes into the page itself.
+MOST_IN_AN_ARM = 10_000  # The last episodes by name are shown. In training they are the newest.
 _KEY_DIGITS = 20
 
 
 class EpisodeStore:
-    """A file is named by its content, so an older page never shows another episode's."""
+    """Keeps compressed episodes inside the page, or in files beside it once they are too large.
+
+    A file is named by a hash of its content, so that an older page never shows the wrong episode.
+    """
 
     def __init__(self, page: Path) -> None:
         self.folder = page.with_suffix(".episodes")
@@ -37,9 +40,11 @@ class EpisodeStore:
 
     @property
     def is_beside(self) -> bool:
+        """Whether the episodes are too large for the page, and go into files beside it."""
         return self._size > INLINE_BYTES
 
     def add(self, run: Path, episode: Episode, config: ConversationConfig) -> None:
+        """Compress and store an episode, unless its arm has too many later ones."""
         arm, name = episode.start.id.split("/")
         if (run, arm) not in self._shown:
             self._shown[run, arm] = {p.stem for p in journal_paths(run, arm)[-MOST_IN_AN_ARM:]}
@@ -56,13 +61,14 @@ class EpisodeStore:
                 write_atomically(path, f'receiveEpisode("{key}","{text}")'.encode(), sync=False)
 
     def remove_unused(self) -> None:
+        """Delete the episode files that an earlier report wrote and this one does not use."""
         used = set(self._keys.values()) if self.is_beside else set()
         for path in self.folder.glob("[0-9a-f]" * _KEY_DIGITS + ".js"):
             if path.stem not in used:
                 path.unlink()
 
     def index(self, results: Results, labels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-        """A row for each episode. `labels` names the arms."""
+        """Yield the browser's table row for each stored episode. `labels` names the arms."""
         trained = _trained(results)
         for name, arm in results.measured.items():
             for episode in arm.episodes:

@@ -1,4 +1,4 @@
-"""One episode, as the page's browser shows it."""
+"""Converts an episode into the JSON that the page's episode browser shows."""
 
 from typing import Any
 
@@ -13,12 +13,16 @@ type View = dict[str, Any]
 
 
 def episode_view(episode: Episode, config: ConversationConfig) -> View:
-    """`flow` holds messages and compactions in their order. A reply carries its `turn`."""
+    """Return an episode as plain data, which page/episode.js draws.
+
+    `flow` holds its messages and compactions in their order. Each reply carries its `turn` number.
+    """
     turns = {exchange.reply: number for number, exchange in enumerate(episode.exchanges, 1)}
     marks = _marks(episode, config)
     following: dict[Message, list[View]] = {}
     seen: set[Message] = set()
-    # A compressor's request repeats the history, and what a rewrite adds is shown with it.
+    # Hide a compressor's request, which repeats the history. Hide the messages that a compaction
+    # adds too, because they are shown as part of that compaction.
     compressions = (e.call for e in episode.exchanges if e.call.purpose == "compress")
     hidden = {message for call in compressions for message in episode.resolve(call.context)}
     for rewrite in episode.rewrites:
@@ -54,6 +58,7 @@ def _message(message: Message) -> View:
 
 
 def _marks(episode: Episode, config: ConversationConfig) -> dict[Message, View]:
+    """Return the details to show with each reply, such as its turn, its tokens and its cost."""
     meter, course = Meter(episode, config), moments(episode.exchanges)
     opens = {segment[0].reply for segment in split_exchanges(episode)}
     sifted = sift(episode) if any(exchange.review for exchange in episode.exchanges) else ()
@@ -79,6 +84,7 @@ def _marks(episode: Episode, config: ConversationConfig) -> dict[Message, View]:
 
 
 def _note(exchange: Exchange) -> str | None:
+    """Return a remark on a reply that was off track, a probe or a rejected summary."""
     if exchange.review and exchange.review.off_track:
         return f"Off track: {exchange.review.reason}"
     if exchange.verdict:
@@ -88,6 +94,7 @@ def _note(exchange: Exchange) -> str | None:
 
 
 def _rewrite(rewrite: Rewrite, new: list[Message], turns: dict[Message, int]) -> View:
+    """Return the view of a compaction: the turns that it kept, shortened and dropped."""
     after, done = set(rewrite.after), rewrite.compaction
     fates: dict[str, list[int]] = {"kept": [], "shortened": [], "dropped": []}
     for reply, *rest in split_turns(rewrite.before)[1]:

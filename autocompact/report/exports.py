@@ -1,4 +1,4 @@
-"""A report's tables and plots, for spreadsheets, papers and W&B."""
+"""Exports a report's tables and plots, for spreadsheets, papers and W&B."""
 
 import csv
 import io
@@ -17,11 +17,11 @@ from autocompact.utils.results import write_result
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
 _PLOT_WIDTH = 420
-_HEADING_BYTES = 20  # So far, all tables of one format are alike.
+_HEADING_BYTES = 20  # All our tables of one format start with the same 20 bytes.
 
 
 def export_report(report: Report) -> Iterator[Path]:
-    """Writes each file beside the page, and names it."""
+    """Write the CSV, the Markdown table and the plots beside the page, and yield their paths."""
     arms = report.comparison.arms or {
         arm_label(name, arm, False): summary
         for name, results in report.others.items()
@@ -51,7 +51,10 @@ def export_report(report: Report) -> Iterator[Path]:
 
 
 def flat(found: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """An arm's summary with one plain value for each name."""
+    """Flatten an arm's summary into pairs of a dotted name and a plain value.
+
+    An interval becomes its two ends, and a list becomes its length.
+    """
     for key, value in found.items():
         if key == "budgets":
             for at in value:
@@ -67,13 +70,17 @@ def flat(found: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def arm_rows(arms: Mapping[str, Any]) -> list[list[Any]]:
+    """Return a row of headings, and then one row of flattened figures for each arm."""
     rows = [{"arm": name, **dict(flat(arm))} for name, arm in arms.items()]
     headings = list(dict.fromkeys(key for row in rows for key in row))
     return [headings, *([row.get(key) for key in headings] for row in rows)]
 
 
 def as_csv(arms: Mapping[str, Any]) -> str:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    """Return the arms' figures as CSV.
+
+    Text that a spreadsheet would take for a formula gets an apostrophe in front.
+    """
     text = io.StringIO()
     csv.writer(text).writerows(
         [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
@@ -83,6 +90,7 @@ def as_csv(arms: Mapping[str, Any]) -> str:
 
 
 def as_markdown(table: tables.Table) -> str:
+    """Return a table as Markdown, with any markup in its cells escaped."""
     headings, *rows = ([_MARKUP.sub(r"\\\g<0>", " ".join(c.split())) for c in row] for row in table)
     rule = ["---", *["--:"] * (len(headings) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *rows))

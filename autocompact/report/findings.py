@@ -1,4 +1,4 @@
-"""What a job came to, in words."""
+"""States a run's results in sentences."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ _NAMED = {
 
 
 def named(arms: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
-    """Return, under its heading, each of those lists that is not empty."""
+    """Return the tasks and episodes that need a look, in lists under their headings."""
     lists = {
         heading: [*dict.fromkeys(name for arm in arms.values() for name in arm[key] or ())]
         for key, heading in _NAMED.items()
@@ -30,11 +30,12 @@ def named(arms: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
 
 
 def findings(comparison: Comparison) -> list[str]:
+    """Return the sentences on a comparison: what was run, what came of it, and any cautions."""
     return [*setting(comparison), *answer(comparison), *cautions(comparison)]
 
 
 def setting(comparison: Comparison) -> Iterator[str]:
-    """Say what was run, and in what the arms differ."""
+    """Yield sentences on what was run, and on the settings in which the arms differ."""
     if shared := [*in_common(comparison.settings)]:
         yield f"{'All arms have' if comparison.differences else 'The run has'} {', '.join(shared)}."
     if unlike := differing(comparison.settings):
@@ -42,7 +43,7 @@ def setting(comparison: Comparison) -> Iterator[str]:
 
 
 def answer(comparison: Comparison) -> Iterator[str]:
-    """Say how the best arm does, and how it compares with the next best."""
+    """Yield sentences on how the best arm does, and on how it compares with the next best."""
     if not (arms := comparison.arms):
         return
     pair = next(iter(comparison.differences), None)
@@ -60,9 +61,11 @@ def answer(comparison: Comparison) -> Iterator[str]:
 
 
 def _against(pair: dict[str, Any], comparison: Comparison) -> Iterator[str]:
+    """Yield sentences that compare a pair of arms."""
     names = pair["arm"], pair["against"]
     unlike = differing({name: comparison.settings[name] for name in names})
-    # Two models have their own prices. One model at two prices compares only the price lists.
+    # Two models may have their own prices. But if one model has two prices, a difference in cost
+    # reflects only the price lists.
     costs_compare = "prices" not in unlike or "policy.model" in unlike
     gain, spent = tables.difference(pair["solved"]), pair["cost_usd"]["mean"]
     cost = f" and {tables.signed_usd(spent)}" if spent and costs_compare else ""
@@ -85,11 +88,13 @@ def _against(pair: dict[str, Any], comparison: Comparison) -> Iterator[str]:
 
 
 def _side(found: dict[str, Any] | None) -> int:
+    """Return 1 if an estimate's interval lies above zero, -1 if it lies below, and otherwise 0."""
     low, high = (found and found["interval"]) or (0, 0)
     return int(low > 0) - int(high < 0)
 
 
 def cautions(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence on each thing that could make an arm's figures misleading."""
     for name, arm in comparison.arms.items():
         if arm["errors"] or arm["not_run"]:
             yield (
@@ -123,6 +128,7 @@ def cautions(comparison: Comparison) -> Iterator[str]:
 
 
 def prices(comparison: Comparison) -> Iterator[str]:
+    """Yield a sentence on each set of token prices that the arms use."""
     users = defaultdict(list)
     for name, arm in comparison.measured.items():
         if (paid := arm.prices).are_set:
@@ -135,7 +141,7 @@ def prices(comparison: Comparison) -> Iterator[str]:
 
 
 def headlines(results: Results) -> list[str]:
-    """Of a collection, a training job or a timing measurement."""
+    """Return the main results of a collection, training, optimization or timing measurement."""
     lines = [results.alarm] if results.alarm else []
     if measured := results.details.get("timing"):
         lines.append(timing_section.finding(measured))

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no network."""
+"""Writes report.html, a single page that needs no network."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,11 @@ from autocompact.utils.files import write_atomically
 
 
 class Report:
-    """The runs that are evaluations are compared. Any other, and each stage, has a section."""
+    """The report on some runs.
+
+    The runs that are evaluations are compared with each other. Every other run, and each stage of a
+    run, has a section of its own.
+    """
 
     def __init__(self, runs: Sequence[Path], path: Path, difficulty_from: Path | None = None):
         self.path, self._store = path, EpisodeStore(path)
@@ -37,6 +41,7 @@ class Report:
         self.comparison = compare(self.compared, difficulty_from)
 
     def write(self) -> None:
+        """Write the page, and delete the episode files that it does not use."""
         loader = jinja2.FileSystemLoader(Path(__file__).parent / "page")
         pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -63,7 +68,7 @@ class Report:
 
 
 def _vega() -> str:
-    """The plotting library as one script. Bundling it takes seconds, so that is done once."""
+    """Return the plotting library as one script, which is cached because bundling takes seconds."""
 
     def bundle(folder: Path) -> None:
         import vl_convert

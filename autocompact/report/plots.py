@@ -1,4 +1,4 @@
-"""The plots, as Vega-Lite specifications. The page draws them, and vl-convert exports them."""
+"""Builds the plots as Vega-Lite specifications, which the page draws and vl-convert exports."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,20 +24,23 @@ _BINS = 20
 
 
 def plot(title: str, rows: Sequence[dict[str, Any]], height: int = 230, **rest: Any) -> Plot:
+    """Return the specification of a plot of these rows, in the report's theme."""
     return {"title": title, "data": {"values": rows}, "height": height, "config": THEME, **rest}
 
 
 def number(field: str, title: str | None, **rest: Any) -> dict[str, Any]:
+    """Return the encoding of a numeric field."""
     return {"field": field, "type": "quantitative", "title": title, **rest}
 
 
 def _colours(arms: Sequence[str]) -> dict[str, Any]:
-    """The same in every plot."""
+    """Return the encoding that gives each arm the same colour in every plot."""
     scheme = "tableau10" if len(arms) <= 10 else "tableau20"
     return {"field": "arm", "type": "nominal", "scale": {"domain": arms, "scheme": scheme}}
 
 
 def budget_curves(comparison: Comparison) -> dict[str, Plot]:
+    """Return the plots of solve rate against budget, one for each meaning of solved."""
     points = [(name, at) for name, arm in comparison.arms.items() for at in arm["budgets"]]
     if not points:
         return {}
@@ -69,7 +72,11 @@ def budget_curves(comparison: Comparison) -> dict[str, Plot]:
 
 
 def firing_plots(comparison: Comparison) -> dict[str, Plot]:
-    """Each arm's firings add up to 100%, as one arm may fire at every step and another once."""
+    """Return the plots of the context's length and the task's phase at each compaction.
+
+    They show shares of each arm's compactions, because one arm may compact at every step and
+    another only once.
+    """
     firings = {
         name: found
         for name, arm in comparison.measured.items()
@@ -111,6 +118,7 @@ def firing_plots(comparison: Comparison) -> dict[str, Plot]:
 
 
 def training_curves(results: Results) -> dict[str, Plot]:
+    """Return a plot of each training metric against the update's number."""
     plots = {}
     for key in results.columns:
         known = [update for update in results.metrics if update.get(key) is not None]

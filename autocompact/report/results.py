@@ -1,4 +1,4 @@
-"""A run's results, computed from its folder alone."""
+"""Computes a run's results from its folder alone."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,12 +24,14 @@ EXAMPLES = "examples.json"
 OPTIMIZATION = "optimization.json"
 _PARTS = ("check", "contrast", "ut", "successes", "utco")  # Evaluations inside SFT or optimization.
 PUBLISHED_COMPACTION_RATE = 0.443  # After SFT, in arXiv 2610.02163.
-_CORRECTIONS = 2000
+_CORRECTIONS = 2000  # The most corrections that are kept.
 type Visitor = Callable[[Path, Episode, Config], None]
 
 
 @dataclass(frozen=True)
 class Correction:
+    """A reply that the judge discarded, and the reply that it wrote instead."""
+
     episode: str
     turn: int
     review: Review
@@ -39,25 +41,30 @@ class Correction:
 
 @dataclass(frozen=True)
 class Results:
+    """All that a report shows of one run, apart from the episodes' text."""
+
     folder: Path
     config: Config
-    measured: dict[str, Arm]
-    arms: dict[str, dict[str, Any]]  # Their summaries.
+    measured: dict[str, Arm]  # The figures of each arm's episodes.
+    arms: dict[str, dict[str, Any]]  # Each arm's summary.
     task_list: list[ListedTask]
-    metrics: list[dict[str, Any]]  # One for each update, after GRPO's held-out start if any.
-    stages: list[Path]
-    corrections: list[Correction]  # The first ones.
+    # One entry for each update. GRPO's held-out evaluation before training may come first.
+    metrics: list[dict[str, Any]]
+    stages: list[Path]  # The folders of the runs inside this one.
+    corrections: list[Correction]  # The judge's first corrections.
     identities: dict[str, dict[str, Any]]  # For each arm, all that shapes its results.
-    configs: dict[str, Config]  # Each arm's.
-    is_live: bool  # A job is running in the folder.
-    details: dict[str, Any]  # A collection's `data`; SFT's `examples` and `check`.
+    configs: dict[str, Config]  # Each arm's config.
+    is_live: bool  # Whether a job is running in the folder.
+    details: dict[str, Any]  # `data`, `examples`, `check`, `optimization` or `timing`, by job.
 
     @property
     def job(self) -> str:
+        """The name of the job that made the run."""
         return self.config.job
 
     @property
     def columns(self) -> list[str]:
+        """The names of the training metrics that a table or a plot can show."""
         keys = dict.fromkeys(key for update in self.metrics for key in update)
         return [key for key in keys if key not in ("groups", "group_rewards", "alarm")]
 
@@ -69,16 +76,21 @@ class Results:
 
     @property
     def alarm(self) -> str | None:
+        """The alarm that the latest training update raised, if it raised one."""
         last = self.metrics[-1] if self.metrics else {}
         return f"Step {last['step']}: {last['alarm']}." if "alarm" in last else None
 
 
 def read_results(run: Path, visit: Visitor | None = None) -> Results:
-    """`visit` sees each episode, so that no journal is read twice."""
+    """Read a run's folder, and return its results.
+
+    `visit` is called with each episode, so that a caller need not read the journals again.
+    """
     manifest, task_list = read_manifest(run), read_task_list(run)
     config, arms = manifest.settings(), {}
     corrections: list[Correction] = []
-    evaluations = sorted(path.name for path in (run / "episodes").glob("*"))  # GRPO's.
+    # GRPO's evaluations have folders of episodes, but are not arms in the manifest.
+    evaluations = sorted(path.name for path in (run / "episodes").glob("*"))
     free = _empty_passes(task_list)
     for arm in dict.fromkeys([*manifest.identity, *evaluations]):
         settings, figures = manifest.settings(arm), []
@@ -115,17 +127,20 @@ def read_results(run: Path, visit: Visitor | None = None) -> Results:
 def _planned(
     config: Config, task_list: list[ListedTask], episodes: list[Figures]
 ) -> dict[str, int]:
+    """Return each task's number of episodes: those planned, or those found if they are more."""
     listed = Counter({line.instance_id: config.repeats for line in task_list})
     return listed | Counter(episode.task for episode in episodes)
 
 
 def _gold_fails(task_list: list[ListedTask]) -> list[str] | None:
+    """Return the tasks that their gold patch fails, or None if no gold patch was graded."""
     if all(line.gold_passes is None for line in task_list):
         return None
     return [line.instance_id for line in task_list if line.gold_passes is False]
 
 
 def _empty_passes(task_list: list[ListedTask]) -> list[str] | None:
+    """Return the tasks that pass with no change, or None if that was not checked."""
     if all(line.empty_passes is None for line in task_list):
         return None
     return [line.instance_id for line in task_list if line.empty_passes]
@@ -139,6 +154,7 @@ def _corrections(episode: Episode) -> Iterator[Correction]:
 
 
 def _details(run: Path) -> dict[str, Any]:
+    """Return what a collection, SFT or an optimization stored about itself."""
     files = {"data": run / "data/card.json", "examples": run / EXAMPLES}
     files["optimization"] = run / OPTIMIZATION
     found = {key: read_json(path, dict[str, Any]) for key, path in files.items() if path.exists()}

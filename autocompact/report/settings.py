@@ -1,4 +1,4 @@
-"""The settings that shape an arm's results, and those in which arms differ."""
+"""Describes the settings that shape an arm's results, and finds those in which arms differ."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from autocompact.report.tables import Table, budget
 
 
 class Setting(NamedTuple):
+    """The value of one setting, and the text that a report shows for it."""
+
     value: Any  # What is compared. A file or folder counts by its content.
     shown: str
 
@@ -24,7 +26,10 @@ _MAIN = {
 
 
 def describe(config: RolloutConfig, identity: Mapping[str, Any]) -> Settings:
-    """`identity` is the arm's in the manifest, which holds all that a resume must keep."""
+    """Return the settings that shape an arm's results, with its prices.
+
+    `identity` is the arm's entry in the run's manifest, which holds all that a resume must keep.
+    """
     found = {key: Setting(value, _spelled(value)) for key, value in identity.items()}
     names = {"policy.model": config.policy.model, "tasks": config.tasks.source}
     names |= {"prompts": config.prompts, "compressor.model": config.compressor.model}
@@ -41,17 +46,18 @@ def differing(arms: Mapping[str, Settings]) -> dict[str, list[str]]:
         if len(settings) == len(arms) and any(s.value != settings[0].value for s in settings):
             alike = len({setting.shown for setting in settings}) == 1
             found[key] = [_spelled(s.value) if alike else s.shown for s in settings]
-    if "context.strategy" in found:  # These follow from it.
+    if "context.strategy" in found:  # Different strategies have different files anyway.
         found.pop("the strategy's files", None)
     return found
 
 
 def differing_table(arms: Mapping[str, Settings]) -> Table:
+    """Return a table of the settings that differ, with one column for each arm."""
     return [["setting", *arms], *([key, *values] for key, values in differing(arms).items())]
 
 
 def in_common(arms: Mapping[str, Settings]) -> Iterator[str]:
-    """Name the main settings that all arms share."""
+    """Yield a phrase for each main setting that all arms share."""
     first, others = next(iter(arms.values()), {}), differing(arms)
     for key, words in _MAIN.items():
         if key in first and key not in others:

@@ -1,4 +1,4 @@
-"""Figures as rows of text, headings first."""
+"""Formats figures as text, and builds tables of them. A table is a list of rows, headings first."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
@@ -16,11 +16,12 @@ MISSING = "-"
 
 
 def number(value: float | None, form: str) -> str:
+    """Format a number, or return a dash for None."""
     return MISSING if value is None else format(value, form)
 
 
 def usd(value: float | None, sign: str = "") -> str:
-    """Three digits at least, and never an exponent."""
+    """Format a cost in dollars, with at least three significant digits and no exponent."""
     if value is None:
         return MISSING
     digits = next((n for n in range(2, 9) if abs(value) >= 10 ** (2 - n)), 9) if value else 2
@@ -28,11 +29,13 @@ def usd(value: float | None, sign: str = "") -> str:
 
 
 def budget(value: float) -> str:
+    """Format a budget or a price in dollars, with two decimals or as many more as it has."""
     whole, _, cents = f"{value:.9f}".rstrip("0").partition(".")
     return f"${whole}.{cents:0<2}"
 
 
 def rate(found: Summary, key: str) -> str:
+    """Format the rate under `key` as a percentage, with its interval."""
     if found.get(key) is None:
         return MISSING
     low, high = found[f"{key}_interval"]
@@ -40,11 +43,12 @@ def rate(found: Summary, key: str) -> str:
 
 
 def ungraded(arm: Summary) -> int:
+    """Return the number of an arm's planned episodes that have no grade."""
     return int(arm["errors"] + arm["not_run"])
 
 
 def solved(arm: Summary) -> str:
-    """While grades are missing there is no solve rate, only its bounds."""
+    """Format an arm's solve rate, or its lower and upper bounds while grades are missing."""
     if not ungraded(arm):
         return rate(arm, "solved")
     return (
@@ -53,10 +57,12 @@ def solved(arm: Summary) -> str:
 
 
 def points(value: float) -> str:
+    """Format a difference of rates in percentage points, with its sign."""
     return f"{100 * value:+.1f}"
 
 
 def difference(found: Summary | None, spell: Callable[[float], str] = points) -> str:
+    """Format an estimated difference and its interval, using `spell` for each number."""
     if not found:
         return MISSING
     interval = f" ({' to '.join(map(spell, found['interval']))})" if found["interval"] else ""
@@ -64,25 +70,29 @@ def difference(found: Summary | None, spell: Callable[[float], str] = points) ->
 
 
 def signed_usd(value: float) -> str:
+    """Format a difference of costs in dollars, with its sign."""
     return usd(value, "+")
 
 
 def _plain(key: str, form: str) -> Cell:
+    """Return a column that shows the number under `key`."""
     return lambda found: number(found.get(key), form)
 
 
 def _count(key: str) -> Cell:
+    """Return a column that shows the length of the list under `key`, if it is not empty."""
     return lambda found: number(len(found.get(key) or ()) or None, ",d")
 
 
 def _table(arms: Mapping[str, Summary], columns: Mapping[str, Cell]) -> Table:
-    """A column that no arm has a figure for is left out."""
+    """Return a table with a row for each arm, without the columns that no arm has a figure for."""
     cells = {heading: [cell(arm) for arm in arms.values()] for heading, cell in columns.items()}
     shown = {heading: column for heading, column in cells.items() if set(column) != {MISSING}}
     return [["arm", *shown], *map(list, zip(arms, *shown.values(), strict=True))]
 
 
 def arms_table(arms: Mapping[str, Summary]) -> Table:
+    """Return the main table: each arm's solve rates, errors, cost and length."""
     return _table(
         arms,
         {
@@ -113,6 +123,7 @@ def arms_table(arms: Mapping[str, Summary]) -> Table:
 
 
 def cost_table(arms: Mapping[str, Summary]) -> Table:
+    """Return the table of each arm's tokens, cache hits and time."""
     return _table(
         arms,
         {
@@ -129,11 +140,13 @@ def cost_table(arms: Mapping[str, Summary]) -> Table:
 
 
 def endings_table(arms: Mapping[str, Summary]) -> Table:
+    """Return the table of how many of each arm's episodes ended for each reason."""
     endings = {name: arm["endings"] for name, arm in arms.items()}
     return _table(endings, {reason: _plain(reason, ",d") for reason in get_args(Reason)})
 
 
 def behaviour_table(arms: Mapping[str, Summary]) -> Table:
+    """Return the table of when each arm compacts, and what its summaries hold."""
     return _table(
         {name: arm["behaviour"] for name, arm in arms.items()},
         {
@@ -151,6 +164,7 @@ def behaviour_table(arms: Mapping[str, Summary]) -> Table:
 
 
 def probes_table(arms: Mapping[str, Summary]) -> Table:
+    """Return the table of a rubric's verdicts, for the arms that ask one whether to compact."""
     probing = {name: arm["behaviour"] for name, arm in arms.items() if "probes" in arm["behaviour"]}
     columns = {verdict: _plain(verdict, ".1%") for verdict in get_args(ProbeVerdict)}
     shares = {name: {"probes": arm["probes"], **arm["verdicts"]} for name, arm in probing.items()}
@@ -158,6 +172,7 @@ def probes_table(arms: Mapping[str, Summary]) -> Table:
 
 
 def budget_table(arms: Mapping[str, Summary]) -> Table:
+    """Return the table of each arm's solve rates and cost at each budget."""
     rows = [
         [name, budget(at["usd"]), *(rate(at, key) for key in READINGS), usd(at["cost_usd"])]
         for name, arm in arms.items()
@@ -167,6 +182,7 @@ def budget_table(arms: Mapping[str, Summary]) -> Table:
 
 
 def differences_table(pairs: Sequence[Summary]) -> Table:
+    """Return the table of the differences in solve rate and cost between pairs of arms."""
     rows = [
         [
             f"{pair['arm']} - {pair['against']}",
@@ -180,6 +196,7 @@ def differences_table(pairs: Sequence[Summary]) -> Table:
 
 
 def budget_differences_table(pairs: Sequence[Summary]) -> Table:
+    """Return the table of the differences in solve rate between pairs of arms, at each budget."""
     rows = [
         [f"{p['arm']} - {p['against']}", budget(at["usd"]), *(difference(at[r]) for r in READINGS)]
         for p in pairs
@@ -189,6 +206,7 @@ def budget_differences_table(pairs: Sequence[Summary]) -> Table:
 
 
 def difficulty_table(comparison: Comparison) -> Table:
+    """Return the table of each arm's solve rate at each level of difficulty."""
     bins = comparison.difficulty["bins"]
     headings = [f"{label} ({found['tasks']})" for label, found in bins.items()]
     rows = [

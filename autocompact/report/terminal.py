@@ -1,4 +1,4 @@
-"""A run or an episode as text for a terminal."""
+"""Formats a run or an episode as text for a terminal."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,6 +11,7 @@ from autocompact.utils.files import harmless
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Return the rows as text in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths, strict=False)).rstrip() for row in rows)
 
@@ -22,6 +23,7 @@ def arms_summary(arms: Mapping[str, Summary]) -> str:
 
 
 def episode_list(results: Results) -> str:
+    """Return a table with one row for each episode of a run."""
     episodes = (episode for arm in results.measured.values() for episode in arm.episodes)
     rows = [
         [
@@ -37,6 +39,7 @@ def episode_list(results: Results) -> str:
 
 
 def transcript(episode: Episode, first_turn: int = 1) -> str:
+    """Return an episode's messages from `first_turn` on, with its patch and its grade."""
     return harmless("\n\n".join(_parts(episode, first_turn)))
 
 

@@ -1,4 +1,7 @@
-"""A timing measurement in words, as a table and as plots."""
+"""Presents a timing measurement in words, as a table and as plots.
+
+`analysis.fork_values` computes the figures, and defines their terms.
+"""
 
 from typing import Any
 
@@ -13,6 +16,7 @@ _GROUPS = {
 
 
 def finding(measured: dict[str, Any]) -> str:
+    """Return the sentences that compare never compacting, a fixed schedule and the oracle."""
     left_out = ""
     if measured["left_out"]:
         left_out = f" {measured['left_out']} episodes with errors are left out until a rerun."
@@ -31,6 +35,7 @@ def finding(measured: dict[str, Any]) -> str:
 
 
 def table(measured: dict[str, Any]) -> tables.Table:
+    """Return the table of the value of compacting: overall, and by step, length and phase."""
     rows = {"at all points": measured["value"]} | {
         label.format(row[key]): row
         for group, (key, label, _) in _GROUPS.items()
@@ -49,6 +54,7 @@ def table(measured: dict[str, Any]) -> tables.Table:
 
 
 def plots(measured: dict[str, Any]) -> dict[str, Plot]:
+    """Return the plots of the value of compacting by step, length and phase."""
     y = number("mean", "solved, less going on", axis={"format": "+%", "tickCount": 5})
     layers = [
         {"mark": {"type": "bar", "opacity": 0.6, "tooltip": True}, "encoding": {"y": y}},

@@ -1,4 +1,4 @@
-"""Reads commits from a team's own git repository."""
+"""Reads a task's commits, patches and files from the user's own git repository."""
 
 import posixpath
 import re
@@ -22,18 +22,22 @@ from autocompact.utils.cache import built, run_on_host
 
 
 def is_remote(source: str) -> bool:
+    """Return whether a source is a URL or an SSH address, and not a plain path."""
     return bool(re.match(r"[^/]+:", source))
 
 
 def is_on_this_machine(source: str) -> bool:
+    """Return whether a source is a plain path or a `file:` URL."""
     return not is_remote(source) or source.lower().startswith("file:")
 
 
 def git(folder: Path, *arguments: str | Path) -> bytes:
+    """Run git in a folder on this machine, with no password prompt, and return its output."""
     return run_on_host("git", *arguments, folder=folder, variables={"GIT_TERMINAL_PROMPT": "0"})
 
 
 def _local(source: str) -> Path:
+    """Return a folder that holds the source: the source itself, or a cached mirror of it."""
     if is_remote(source):
         return built("clones", source, lambda to: _mirror(source, to))
     if not Path(source).is_dir():
@@ -46,7 +50,10 @@ def _mirror(source: str, folder: Path) -> None:
 
 
 def resolve(source: str, revision: str) -> str:
-    """The commit's hash. A remote source is asked again unless it has already given that one."""
+    """Return the hash of the commit that a revision names.
+
+    A remote source is fetched again, unless the revision is a hash that its mirror already has.
+    """
     folder = _local(source)
 
     def look() -> str:
@@ -62,12 +69,13 @@ def resolve(source: str, revision: str) -> str:
 
 
 def check_ancestor(source: str, base: str, fix: str) -> None:
+    """Raise `ValueError` unless `base` is an earlier commit in the history of `fix`."""
     if base == fix or git(_local(source), "rev-list", "-1", base, f"^{fix}"):
         raise ValueError("`base_commit` must be an ancestor of `fix_commit`")
 
 
 def fix_and_tests(source: str, base: str, fix: str) -> tuple[str, str]:
-    """The changes between two commits, as a gold patch and a test patch."""
+    """Return the changes between two commits, split into a gold patch and a test patch."""
     folder = _local(source)
     changes = [_as_text(folder, base, fix, each) for each in _changes(folder, base, fix)]
     tests = [each for each in changes if folder_of_tests(each.path) or is_named_as_test(each.path)]
@@ -81,7 +89,10 @@ def _changes(folder: Path, base: str, fix: str) -> list[Change]:
 
 
 def _as_text(folder: Path, base: str, fix: str, change: Change) -> Change:
-    """A patch is text, so a change that is not UTF-8 goes in git's binary form."""
+    """Return the change as valid UTF-8, in git's binary form if need be.
+
+    A task stores its patches as text.
+    """
     with suppress(UnicodeDecodeError):
         change.text.decode()
         return change
@@ -93,7 +104,7 @@ def _as_text(folder: Path, base: str, fix: str, change: Change) -> Change:
 
 
 def check_out(checkout: Checkout, folder: Path) -> None:
-    """Copy the commit with its history, their tags and its submodules, and nothing later."""
+    """Copy the commit into a folder, with its history, tags and submodules, but no later commit."""
     source, commit = _local(checkout.source), checkout.commit
     tags = git(source, "tag", "--merged", commit).decode().split()
     folder.mkdir(parents=True, exist_ok=True)
@@ -106,6 +117,7 @@ def check_out(checkout: Checkout, folder: Path) -> None:
 
 
 def _submodules(source: str, folder: Path) -> dict[str, Checkout]:
+    """Return the checkout for each submodule, by its path."""
     links = re.findall(rb"160000 (\w+) 0\t([^\0]*)\0", git(folder, "ls-files", "--stage", "-z"))
     commits = {path.decode(): commit.decode() for commit, path in links}
     if not commits or not (folder / ".gitmodules").is_file():
@@ -121,7 +133,7 @@ def _submodules(source: str, folder: Path) -> dict[str, Checkout]:
 
 
 def _source_of(parent: str, path: str, url: str, commit: str) -> str:
-    """Return where a submodule's commit can be had. The parent's own copy comes first."""
+    """Return the source that has a submodule's commit. The parent's own copy is preferred."""
     if not is_remote(parent) and Path(parent, path, ".git").exists():
         with suppress(ValueError):
             resolve(own := str(Path(parent, path)), commit)

@@ -1,4 +1,4 @@
-"""Loads a task set, filters it, and keeps training apart from evaluation."""
+"""Loads a task set, filters it, and keeps training tasks apart from evaluation tasks."""
 
 import difflib
 import itertools
@@ -25,6 +25,7 @@ _NAMES_SHOWN = 20
 
 
 def load_tasks(config: TasksConfig) -> list[Task]:
+    """Return the tasks of `tasks.source` that pass the filters. It is an error if none does."""
     chain, excluded = _chain(config.source), {name.lower() for name in config.exclude}
     tasks = _unfiltered(config, chain, lambda name: name.lower() in excluded)
     for link in reversed(chain):
@@ -40,6 +41,7 @@ def load_tasks(config: TasksConfig) -> list[Task]:
 def _unfiltered(
     config: TasksConfig, chain: Sequence[Source], is_excluded: Callable[[str], bool]
 ) -> list[Task]:
+    """Return all the tasks of the chain's last source, apart from the excluded ones."""
     source = chain[-1]
     if source.definition and (split := source.definition.practice):
         size = max(source.definition.size, config.limit or 0, config.stop or 0)
@@ -53,7 +55,10 @@ def _unfiltered(
 
 
 def check_excluded(configs: Sequence[TasksConfig]) -> None:
-    """Refuse a name in `tasks.exclude` that none of these sources has. Stages share that list."""
+    """Raise `UserError` for a name in `tasks.exclude` that none of these sources has.
+
+    The stages of a recipe share that list, so a name need only be in one of their sources.
+    """
     unknown = {name.lower(): name for config in configs for name in config.exclude}
 
     def strike(name: str) -> bool:
@@ -68,14 +73,18 @@ def check_excluded(configs: Sequence[TasksConfig]) -> None:
 
 
 def original_rows(config: TasksConfig, tasks: Iterable[Task]) -> list[Any]:
-    """The data set's own rows for these tasks."""
+    """Return the data set's own rows for these tasks."""
     chain, ids = _chain(config.source), {task.id for task in tasks}
     rows = rows_of(chain[-1], _split(config, chain))
     return [row for _, row in rows if isinstance(row, dict) and row.get("instance_id") in ids]
 
 
 def count_tasks(config: TasksConfig) -> tuple[int, int]:
-    """Tasks, and their images. A hub data set is not fetched if a bound on its size is known."""
+    """Return the number of tasks, and the number of Docker images that they need.
+
+    If an upper bound on the size of a hub data set is known, it is returned for both, so that the
+    data set need not be fetched.
+    """
     definition = _chain(config.source)[-1].definition
     if definition and definition.hub:
         rows = None if config.split else definition.rows
@@ -86,12 +95,13 @@ def count_tasks(config: TasksConfig) -> tuple[int, int]:
 
 
 def is_generated(config: TasksConfig) -> bool:
+    """Return whether the tasks are generated practice tasks."""
     definition = _chain(config.source)[-1].definition
     return bool(definition and definition.practice)
 
 
 def _chain(name: str) -> list[Source]:
-    """The source, and then each one that the last refers to."""
+    """Return the named source, followed by each source that the one before it refers to."""
     chain = [find_source(name)]
     while (last := chain[-1]).definition and last.definition.source:
         if len(chain) > _MOST_LINKS:
@@ -101,18 +111,21 @@ def _chain(name: str) -> list[Source]:
 
 
 def _split(config: TasksConfig, chain: Sequence[Source]) -> str | None:
+    """Return the hub split that the recipe names, or else the first that the chain names."""
     splits = [config.split, *(link.definition.split for link in chain if link.definition)]
     return next(filter(None, splits), None)
 
 
 def _beside(source: Source, name: str) -> str:
+    """Return the path of the file `name` beside the source's file, or `name` if there is none."""
     path = source.path and source.path.parent / name
     return str(path) if path and path.is_file() else name
 
 
 def _read(source: Source, split: str | None, is_excluded: Callable[[str], bool]) -> Iterator[Task]:
+    """Yield a task for each of the source's rows. An error names the row's place."""
     seen, rows = set[str](), rows_of(source, split)
-    # A row from the hub may name no file of this machine.
+    # A row from the hub gets no folder, because it must not name a file on this machine.
     from_hub = bool(source.definition and source.definition.hub)
     folder = None if from_hub else source.path.parent if source.path else Path.cwd()
     for place, row in rows:
@@ -135,6 +148,7 @@ def _read(source: Source, split: str | None, is_excluded: Callable[[str], bool])
 
 
 def _checked(task: Task) -> Task:
+    """Check a `Task` that the user's own code made, and return it."""
     if not re.match(ID_PATTERN, task.id):
         raise ValueError(f"the id {task.id!r} must be 1 to 150 letters, digits, or any of _.+-")
     if not isinstance(task.repository, Repository.__value__):
@@ -143,6 +157,7 @@ def _checked(task: Task) -> Task:
 
 
 def _questions(source: Source, definition: TaskSet) -> list[Task]:
+    """Return the tasks of a definition that names a file of questions."""
     assert source.path and definition.questions
     folder = source.path.parent
     file = (folder / Path(definition.questions).expanduser()).resolve()
@@ -157,7 +172,7 @@ def _questions(source: Source, definition: TaskSet) -> list[Task]:
 
 
 def _check_keys(row: Iterable[str]) -> None:
-    """Rows that a person typed may have no columns of their own, as these are likely slips."""
+    """Raise for an unknown key, which in a row typed into a YAML file is likely a typo."""
     for key in row:
         if key.lower() not in OWN_KEYS:
             [close] = difflib.get_close_matches(key.lower(), OWN_KEYS, n=1, cutoff=0)
@@ -165,6 +180,7 @@ def _check_keys(row: Iterable[str]) -> None:
 
 
 def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
+    """Apply the filters in order: ids, repos, start and stop, sample, limit, and part."""
     if config.ids:
         tasks = _only(tasks, "id", config.ids, f"tasks.ids: {config.source}")
     if config.repos:
@@ -173,7 +189,7 @@ def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
     if config.sample and config.sample > len(tasks):
         raise UserError(f"tasks.sample={config.sample}, but there are only {len(tasks)} tasks")
     if config.sample or config.shuffle:
-        # By hash, so that the draw is the same in any order of the rows and on any Python.
+        # Sort by hash, so that the draw is the same in any order of the rows and on any Python.
         drawn = sorted(tasks, key=lambda task: digest(config.sample_seed, task.id))
         tasks = drawn[: config.sample]
     tasks = tasks[: config.limit]
@@ -186,9 +202,10 @@ def _filtered(tasks: list[Task], config: TasksConfig) -> list[Task]:
 def split_tasks(
     tasks: Sequence[Task], share: float, config: TasksConfig, purpose: str
 ) -> tuple[list[Task], list[Task]]:
-    """Return the rest, and about that share. A task's side depends on its id and `purpose` alone.
+    """Split the tasks in two, and return the rest and then about `share` of them.
 
-    Without `purpose`, a split of one side of another split would hold out nothing.
+    A task's side depends on its id and `purpose` alone, unless `tasks.split_by` is `rank`. Without
+    `purpose`, splitting one side of an earlier split would hold out nothing.
     """
     ids = [task.id for task in tasks]
     if config.split_by == "rank":
@@ -199,6 +216,7 @@ def split_tasks(
 
 
 def _only(tasks: list[Task], field: str, values: Iterable[str], holder: str) -> list[Task]:
+    """Return the tasks whose `field` is among the values. Each value must match a task."""
     wanted = {value.lower(): value for value in values}
     if missing := wanted.keys() - {getattr(task, field).lower() for task in tasks}:
         raise UserError(f"{holder} has no {listed(wanted[value] for value in missing)}")
@@ -213,7 +231,7 @@ def split_for_grpo(
 
 
 def held_out_sets(config: TasksConfig) -> Iterator[tuple[str, list[Task]]]:
-    """The task sets that the recipe, or the source itself, keeps out of training."""
+    """Yield the name and tasks of each set that the recipe or its source keeps out of training."""
     names = list(config.held_out)
     for link in _chain(config.source):
         names += (
@@ -224,7 +242,10 @@ def held_out_sets(config: TasksConfig) -> Iterator[tuple[str, list[Task]]]:
 
 
 def refuse_overlap(training: Sequence[Task], evaluation: Sequence[Task], name: str) -> None:
-    """A task is shared if it has the same id, or under another the same statement and fix."""
+    """Raise `UserError` if a training task is also in the evaluation set `name`.
+
+    Two tasks are the same if they have the same id, or the same statement and gold patch.
+    """
     ids = {task.id.lower() for task in evaluation}
     contents = {*map(content_hash, evaluation)} - {""}
     if shared := [
@@ -237,11 +258,12 @@ def refuse_overlap(training: Sequence[Task], evaluation: Sequence[Task], name: s
 
 
 def content_hash(task: Task) -> str:
-    """Return a name for the task's statement and fix, or nothing if it has no fix."""
+    """Return a hash of the task's statement and gold patch, or "" if it has no gold patch."""
     return digest(task.statement, task.gold_patch) if task.gold_patch else ""
 
 
 def listed(names: Iterable[str]) -> str:
+    """Return the names, sorted and joined for a message. A long list is cut short."""
     ordered = sorted(names)
     more = f" and {len(ordered) - _NAMES_SHOWN} more" if len(ordered) > _NAMES_SHOWN else ""
     return ", ".join(ordered[:_NAMES_SHOWN]) + more

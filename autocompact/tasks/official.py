@@ -1,4 +1,4 @@
-"""The parts of the official harness that we use as a library."""
+"""Imports the log parsers and grading rules of the official SWE-bench harness."""
 
 import sys
 from importlib import import_module
@@ -31,11 +31,12 @@ END: str = constants.END_TEST_OUTPUT
 
 
 def spec_for(instance_id: str, log_parser: str) -> TestSpec:
+    """Return a minimal `TestSpec`, which the harness's parsers take as an argument."""
     return TestSpec(instance_id, "", [], "", "", [], [], log_parser)
 
 
 def as_run(eval_script: str) -> str:
-    """A row's script as the harness runs it, which adds the tests' exit code to the log."""
+    """Return a row's script as the harness runs it, which adds the tests' exit code to the log."""
     utils = _part("utils")
     lines = utils.record_test_exit_code(utils.parse_eval_script(eval_script))
     return str(TestSpec("", "", lines, "", "", [], []).eval_script)

@@ -1,4 +1,7 @@
-"""Questions as tasks. The agent writes its answers to a file, so only its patch is graded."""
+"""Makes tasks from questions and their answers.
+
+The agent writes its answers to a file, so that they are graded from its patch like any other work.
+"""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -20,10 +23,11 @@ type Answer = Text | int | float
 
 class _Row(Struct):
     question: Text
-    answer: Answer | Annotated[list[Answer], Meta(min_length=1)]  # Any of a list is right.
+    answer: Answer | Annotated[list[Answer], Meta(min_length=1)]  # Any one in a list is right.
 
 
 def is_question(row: Any) -> bool:
+    """Return whether a row holds a question, and not a coding task."""
     keys = {str(key).lower() for key in row} if isinstance(row, dict) else set()
     return "question" in keys and "problem_statement" not in keys
 
@@ -31,7 +35,10 @@ def is_question(row: Any) -> bool:
 def question_tasks(
     rows: Iterable[tuple[str, Any]], per_task: int, corpus: Path | None, maths: bool
 ) -> Iterator[Task]:
-    """A task is named by its questions, so that its id does not depend on the rows' order."""
+    """Yield a task for every `per_task` questions.
+
+    A task's id is a hash of its questions, so that it does not depend on their place in the file.
+    """
     repository, seen = InlineFiles({}, str(corpus) if corpus else None), set()
     listing = _listing(corpus) if corpus else ""
     read = map(_read, rows)
@@ -45,7 +52,7 @@ def question_tasks(
         gold = difflib.unified_diff([], lines, "/dev/null", f"b/{ANSWER_FILE}")
         statement = _statement(questions, bool(corpus), maths)
         answers = Answers(accepted, maths, listing)
-        yield Task(name, statement, repository, "".join(gold), "", "", "", [], [], answers=answers)
+        yield Task(name, statement, repository, gold_patch="".join(gold), answers=answers)
 
 
 def _read(placed: tuple[str, Any]) -> tuple[str, _Row]:
@@ -63,12 +70,16 @@ def _accepted(row: _Row) -> list[str]:
 
 
 def _listing(corpus: Path) -> str:
-    """Names and sizes stand for the content, which may be many gigabytes."""
+    """Return a hash of the corpus's file names and sizes.
+
+    They stand in for the content, which may be many gigabytes.
+    """
     files = sorted(filter(Path.is_file, corpus.rglob("*")))
     return digest([(str(path.relative_to(corpus)), path.stat().st_size) for path in files])
 
 
 def _statement(questions: list[str], has_corpus: bool, maths: bool) -> str:
+    """Return the task's statement: the questions, and how to hand in the answers."""
     several = len(questions) > 1
     asked = [f"{n}. {text}" for n, text in enumerate(questions, 1)] if several else questions
     form = "a number or a LaTeX expression" if maths else "as few words as will do"

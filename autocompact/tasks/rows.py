@@ -1,6 +1,7 @@
-"""One row of a data set, in any of their schemas, as a task.
+"""Turns one row of a data set into a `Task`, whichever of the known schemas it has.
 
-A further data set needs one struct, one function, and a branch in `_schema`.
+To support another data set, add a struct for its columns, a function that reads them, and a branch
+in `_schema`.
 """
 
 import re
@@ -29,10 +30,12 @@ from autocompact.utils.files import BUNDLED, read_text
 
 type ImageName = Annotated[str, Meta(pattern=r"^(?!.*(//|-/))[A-Za-z0-9][A-Za-z0-9_.:/@-]*\Z")]
 type Text = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*\Z")]
-type Fields = dict[str, Any]  # Those of a Task that depend on the schema.
+type Fields = dict[str, Any]  # A row's columns, or the fields of a `Task`, by name.
 
 
 class _Row(Struct, kw_only=True):
+    """The columns that every schema has."""
+
     instance_id: Annotated[str, Meta(pattern=ID_PATTERN)]
     problem_statement: str
     FAIL_TO_PASS: list[str] | str
@@ -69,7 +72,7 @@ class _Rebench(Struct):
 
 
 class GymRepository(Struct, forbid_unknown_fields=True):
-    """An entry of `repositories` in envs/swe_gym.yaml."""
+    """How to test a repository of SWE-Gym: an entry of `repositories` in envs/swe_gym.yaml."""
 
     test_cmd: str
     test_cmd_by_version: dict[str, str] = {}
@@ -95,9 +98,9 @@ OWN_KEYS = {key.lower(): key for key in (*_Row.__struct_fields__, *_Own.__struct
 
 
 def task_from_row(columns: Any, folder: Path | None) -> Task:
-    """Raises a ValueError that names the field.
+    """Return the task that a row describes, or raise a `ValueError` that names the faulty field.
 
-    Relative paths in the row start at `folder`. A row from the hub has none.
+    Relative paths in the row start at `folder`, which is None for a row from the hub.
     """
     if isinstance(columns, dict):  # In a table, a row has the other rows' columns as nulls.
         given = [(key, value) for key, value in columns.items() if value is not None]
@@ -126,6 +129,7 @@ def task_from_row(columns: Any, folder: Path | None) -> Task:
 
 
 def _schema(row: _Row, columns: Fields) -> Callable[[_Row, Fields], Fields]:
+    """Return the function that reads this row's schema, which its columns reveal."""
     marks = {"local_env": _local, "eval_script": _verified, "install_config": _rebench}
     for column, read in (marks | {"test_cmd": _own}).items():
         if column in columns:
@@ -144,6 +148,7 @@ def _schema(row: _Row, columns: Fields) -> Callable[[_Row, Fields], Fields]:
 
 
 def _names(row: _Row, column: str) -> list[str]:
+    """Return the test names in a column, which holds a list, JSON, or one name on each line."""
     names = getattr(row, column)
     if isinstance(names, str) and not names.lstrip().startswith("["):
         return [line.strip() for line in names.splitlines() if line.strip()]
@@ -154,9 +159,11 @@ def _names(row: _Row, column: str) -> list[str]:
 
 
 def _local(row: _Row, columns: Fields) -> Fields:
+    """Read a row with `local_env`, which needs no image: a source release, or inline files."""
     try:
         tests = msgspec.convert(columns["local_env"], _LocalTests)
-        if "files" in (given := columns["local_env"]):  # No row may ask for a path of this machine.
+        # Only `files` is taken, because a row must not ask for a folder of this machine.
+        if "files" in (given := columns["local_env"]):
             repository: Any = msgspec.convert({"files": given["files"]}, InlineFiles)
         else:
             repository = msgspec.convert(given, SourceRelease)
@@ -172,6 +179,7 @@ def _local(row: _Row, columns: Fields) -> Fields:
 
 
 def _verified(row: _Row, columns: Fields) -> Fields:
+    """Read a row of SWE-bench Verified, which has an image and a script that runs the tests."""
     given = msgspec.convert(columns, _Verified)
     pattern = rf"^[^\n]*{START}'?\n(.+?)\n[^\n]*{END}"
     if not (command := re.search(pattern, given.eval_script, re.MULTILINE | re.DOTALL)):
@@ -188,6 +196,7 @@ def _verified(row: _Row, columns: Fields) -> Fields:
 
 
 def _rebench(row: _Row, columns: Fields) -> Fields:
+    """Read a row of SWE-rebench, which has an image and an `install_config`."""
     given = msgspec.convert(columns, _Rebench)
     if not given.docker_image:
         raise ValueError("`docker_image` is empty: only SWE-rebench's `filtered` split has images")
@@ -202,6 +211,7 @@ def _rebench(row: _Row, columns: Fields) -> Fields:
 
 
 def _gym(row: _Row, columns: Fields) -> Fields:
+    """Read a row of SWE-Gym, whose test command comes from envs/swe_gym.yaml."""
     known = _gym_repositories()[row.repo.lower()]
     command = known.test_cmd_by_version.get(str(columns.get("version")), known.test_cmd)
     cases = shlex.quote(" or ".join(re.findall(r"\[case ([^\]]+)\]", row.test_patch)))
@@ -215,6 +225,7 @@ def _gym(row: _Row, columns: Fields) -> Fields:
 
 
 def _own(row: _Row, columns: Fields) -> Fields:
+    """Read a row in our own schema, which has a `test_cmd`, and a git `source` or an `image`."""
     given = msgspec.convert(columns, _Own)
     fields: Fields = {
         "test_command": given.test_cmd,
@@ -254,6 +265,7 @@ def _tagged(image: str) -> str:
 
 
 def _test_files(row: _Row) -> str:
+    """Return the files that the test patch writes, apart from data files, as shell arguments."""
     paths = (change.new for change in split_patch(row.test_patch.encode()))
     return shlex.join(
         path for path in paths if path and not path.endswith(tuple(constants.NON_TEST_EXTS))

@@ -1,4 +1,8 @@
-"""What `tasks.source` names: a definition in envs/, a file, a hub data set, or your own code."""
+"""Finds what `tasks.source` names, and yields its rows.
+
+A source is a definition (a YAML file, as in envs/), a file of rows, a data set on the Hugging Face
+hub, or your own code.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,36 +30,45 @@ class TaskSource(Protocol):
 
 
 class TaskSet(Struct, forbid_unknown_fields=True):
-    """A YAML file, as in envs/. It sets one of `practice`, `hub`, `source`, `tasks` and
-    `questions`. A relative path starts at this file."""
+    """The definition of a task set: a YAML file, such as those in envs/.
 
-    practice: str | None = None  # The split of generated tasks.
-    kind: Literal["phases", "timing", "short"] = "phases"  # Of those.
-    size: Count = 200
-    hub: str | None = None
-    rows: Count | None = None  # Of the hub split, so that a plan need not fetch it.
-    split: str | None = None  # Unset: `test`.
-    revision: str | None = None
-    source: str | None = None  # Another task set.
+    It sets exactly one of `practice`, `hub`, `source`, `tasks` and `questions`. A relative path
+    starts at the file's folder.
+    """
+
+    practice: str | None = None  # The split from which practice tasks are generated.
+    kind: Literal["phases", "timing", "short"] = "phases"  # The kind of practice task.
+    size: Count = 200  # The number of practice tasks.
+    hub: str | None = None  # The name of a data set on the Hugging Face hub.
+    rows: Count | None = None  # The size of its split, so that a plan need not fetch it.
+    split: str | None = None  # The hub split. The default is `test`.
+    revision: str | None = None  # The revision of the hub data set.
+    source: str | None = None  # Another task set, from which this one takes its tasks.
     questions: str | None = None  # A file of rows with `question` and `answer`.
     corpus: str | None = None  # A folder that the agent may search.
-    per_task: Annotated[int, Meta(ge=1, le=64)] = 1  # Questions.
-    maths: bool = False  # Answers are compared as mathematics, and not as words.
-    tasks: list[dict[str, Any]] | None = None  # Rows, spelled out.
-    defaults: dict[str, Any] = {}  # Columns that they share.
-    ids: list[str] | None = None  # Keep only these.
+    per_task: Annotated[int, Meta(ge=1, le=64)] = 1  # The number of questions in a task.
+    maths: bool = False  # Whether answers are compared as mathematics, and not as words.
+    tasks: list[dict[str, Any]] | None = None  # Rows that are written in this file.
+    defaults: dict[str, Any] = {}  # The columns that those rows share.
+    ids: list[str] | None = None  # If set, only the tasks with these ids are kept.
     held_out: list[str] = []  # Task sets with which a training run on this one may share no task.
     repositories: dict[str, Any] = {}  # SWE-Gym's test commands, which its rows lack.
 
 
 @dataclass(frozen=True)
 class Source:
+    """Where a task set's rows come from."""
+
     path: Path | None  # The file of rows or of the definition.
     definition: TaskSet | None
     plugin: str | None = None  # The name of a `TaskSource`.
 
 
 def find_source(name: str) -> Source:
+    """Return the source that a name stands for.
+
+    A hub data set gets the bundled definition of that data set, if there is one.
+    """
     if plugins.is_plugin(name):
         return Source(None, None, name)
     is_file = name.lower().endswith(_FILE_SUFFIXES) or Path(name).is_file()
@@ -76,7 +89,7 @@ def _definition(path: Path) -> TaskSet:
 
 
 def rows_of(source: Source, split: str | None) -> Iterator[tuple[str, Any]]:
-    """Each row, with its place for error messages."""
+    """Yield each row of the source, after a description of its place for error messages."""
     path, definition = source.path, source.definition
     if definition and definition.hub:
         return _hub_rows(definition.hub, split or "test", definition.revision)
@@ -100,6 +113,7 @@ def _plugin_rows(name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _spelled_rows(path: Path, definition: TaskSet) -> Iterator[tuple[str, Any]]:
+    """Yield the rows that a definition lists under `tasks`, with its `defaults` filled in."""
     document: Any = yaml.compose(read_text(path))
     listed = {key.value: value for key, value in document.value}["tasks"]
     for node, row in zip(listed.value, definition.tasks or [], strict=True):

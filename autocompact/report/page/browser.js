@@ -1,4 +1,5 @@
-// The list of episodes, with its search and filters. The address names the open episodes.
+// Shows the list of episodes, with its search and filters. The URL's fragment names the episodes
+// that are open, so that a link can point to them.
 
 const PAGE = 15;
 const SEARCHED_AT_ONCE = 32;
@@ -38,6 +39,8 @@ function holdsText(episode, text) {
   return texts.some((each) => each?.toLowerCase().includes(text));
 }
 
+// Lists the episodes that match. A search of their text loads them in batches, and stops once a
+// newer search has begun.
 async function search() {
   const ticket = ++state.search;
   const text = query();
@@ -79,6 +82,7 @@ function showList(progress = state.progress) {
   document.getElementById("next").disabled = first + PAGE >= found.length;
 }
 
+// Returns a menu of the task's other episodes, to open one beside this one.
 function otherChoice(row, chosen) {
   const others = data.episodes.filter((other) => other.task === row.task && other !== row);
   const options = others.map((other) => new Option(`${other.id} (${other.verdict})`, other.id, false, other === chosen));
@@ -87,6 +91,7 @@ function otherChoice(row, chosen) {
   return others.length > 0 && choice;
 }
 
+// Shows the one or two episodes that the URL names, with their plots on the same scale.
 async function openEpisodes() {
   const asked = new URLSearchParams(location.hash.slice(1));
   const rows = ["episode", "other"].map((name) => byId.get(asked.get(name))).filter(Boolean);

@@ -18,7 +18,7 @@ function draw(place, plot) {
   return vegaEmbed(place, { ...plot, ...fitted, config, background: null }, options);
 }
 
-// A plot in a closed section has no width yet.
+// Draws the plots that are visible. One in a closed section waits, because it has no width yet.
 function drawVisible() {
   for (const script of document.querySelectorAll("figure > script")) {
     if (script.closest("details:not([open])")) continue;

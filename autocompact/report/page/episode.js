@@ -6,7 +6,8 @@ const TRIGGERS = { model: "The model compacted", rubric: "The rubric called for 
 const received = new Map();
 window.receiveEpisode = (key, packed) => received.set(key, packed);
 
-// A page opened from a file may not fetch, but it may load a script.
+// Returns a compressed episode, from the page or from a file beside it. That file is a script,
+// because a page opened from disk may load scripts but may not fetch.
 function packedEpisode(key) {
   const inline = document.getElementById(key);
   if (inline) return inline.textContent;
@@ -30,12 +31,14 @@ async function loadEpisode(row) {
   return new Response(stream).json();
 }
 
+// Returns the text with each match of the query highlighted.
 function marked(text, query) {
   if (!query) return text;
   const pattern = new RegExp(`(${query.replace(/[^\w\s]/g, "\\$&")})`, "i");
   return text.split(pattern).map((part, place) => (place % 2 ? element("mark", {}, part) : part));
 }
 
+// Returns preformatted text. The end of a long text is folded away, unless the text has a match.
 function block(text, query, className = "") {
   const head = text.split("\n", SHOWN_LINES).join("\n").slice(0, SHOWN_CHARACTERS);
   const rest = text.slice(head.length).replace(/^\n/, "");
@@ -60,7 +63,7 @@ function callView(call, query) {
   return [block(callTitle(call), query), texts];
 }
 
-// How a reply's tokens were trained, if they were. All other tokens have weight 0.
+// Returns how a reply's tokens were trained, or null if they were not.
 function training(message, row) {
   if (message.taught) return { kind: "raised", words: "an SFT target" };
   if (!message.turn || row.advantage === undefined) return null;
@@ -124,7 +127,8 @@ function rewriteView(rewrite, replies, query) {
   );
 }
 
-// One bar for each segment, which is one row of training data.
+// Returns a bar for each segment, with its trained tokens in colour. A segment is a stretch of the
+// episode in which the context only grows, and it becomes one training sample.
 function tokenStrips(replies, row) {
   if (!replies.some((reply) => training(reply, row))) return null;
   const longest = Math.max(...replies.map((reply) => reply.input + reply.output));
@@ -142,9 +146,10 @@ function tokenStrips(replies, row) {
     strips.at(-1).style.width = `${(100 * length) / longest}%`;
   }
   const when = row.update ? `in update ${row.update}, with advantage ${signed(row.advantage)}` : "in SFT";
-  return [element("small", {}, `Segments. Coloured tokens are trained ${when}; grey ones have weight 0.`), strips];
+  return [element("small", {}, `Segments. Coloured tokens are trained ${when}; grey ones are not.`), strips];
 }
 
+// Plots the context's length at each turn, which drops at each compaction.
 async function drawSawtooth(pane, episode, extent) {
   const points = [];
   const firings = [];
