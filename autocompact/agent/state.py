@@ -71,7 +71,7 @@ class StepState:
     async def _call(
         self, purpose: Purpose, context: list[Message]
     ) -> tuple[Message, Message] | None:
-        """Return a request's last message and its reply. A call that was stored is not made again."""
+        """Return a request's last message and its reply. A stored call is not made again."""
         if self._is_trained:
             raise UserError(
                 "a strategy that calls a model of its own accord is for evaluation only"

@@ -15,7 +15,7 @@ _SHRINK = 0.85
 
 
 class Window:
-    """Decides how much room each request has, when the context is full, and what a summary leaves."""
+    """Decides each request's room, when the context is full, and what a summary leaves of it."""
 
     def __init__(
         self, strategy: Strategy, prompts: Prompts, counter: TokenCounter, opening: list[Message]
@@ -107,7 +107,7 @@ class Window:
     def compacted(
         self, context: Sequence[Message], seen: Sequence[Message], reply: Message
     ) -> list[Message] | None:
-        """Return the context that follows a summary of `seen`, or None if the reply is no summary."""
+        """Return the context after a summary of `seen`, or None if the reply is no summary."""
         if not (text := summary_in(reply)):
             return None
         content = self._prompts.carried_summary.replace("{summary}", text)

@@ -10,7 +10,7 @@ from autocompact.utils.files import find, read_settings
 
 
 class GuidelineFile(Struct, forbid_unknown_fields=True, kw_only=True):
-    """A file in configs/guidelines/: the compressor's instructions for a history and an observation."""
+    """A file in configs/guidelines/, with the compressor's instructions."""
 
     version: str | int
     models: dict[str, str] = {}  # Those that it was tuned with.

@@ -48,6 +48,7 @@ class PolicyGradient:
     needs_advantage: ClassVar[bool] = True
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return each token's loss. No gradient flows through the ratio."""
         ratio = tokens.log_ratio.detach().exp().clamp(max=MAX_RATIO)
         return -(tokens.advantages * ratio * tokens.logprobs)
 

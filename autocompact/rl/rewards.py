@@ -32,6 +32,7 @@ class UnsubmittedPenalty:
     factor: float
 
     def __call__(self, episode: Episode, reward: float) -> float:
+        """Return the reward, scaled unless the episode submitted."""
         return reward if episode.reason == "submitted" else reward * self.factor
 
 
@@ -43,6 +44,7 @@ class CostPenalty:
     config: ConversationConfig
 
     def __call__(self, episode: Episode, reward: float) -> float:
+        """Return the reward less the weighted cost."""
         return reward - self.weight * Meter(episode, self.config).total()
 
 

@@ -83,9 +83,9 @@ def named(thing: object) -> Iterator[str]:
 def fingerprint(name: str) -> str:
     """Describe a plug-in by its content, so that a run is not resumed with a changed one."""
     if name in _objects:
-        return f"{_title(_objects[name])} with hash {digest(_content(_objects[name]))[:12]}"
+        return f"{_title(_objects[name])}: hash {digest(_content(_objects[name]))[:12]}"
     if file := _file(name):
-        return f"{name.rpartition(':')[2]} in a file with hash {digest(file[1])[:12]}"
+        return f"{name.rpartition(':')[2]}: file hash {digest(file[1])[:12]}"
     return name
 
 

@@ -11,6 +11,7 @@ import torch
 from acon_models import Models, code_task
 from exact import exact_gradient, random_batch
 from judge_server import JudgeServer, revised, ruling
+from own_runs import given_as, run_with_own_parts
 from support import (
     PRACTICE,
     make_config,
@@ -23,6 +24,7 @@ from support import (
 )
 from transformers import AutoModelForCausalLM
 
+import autocompact
 from autocompact.annotation.protocol import SUMMARY_PARTS
 from autocompact.cli import main
 from autocompact.cluster.connection import join_cluster
@@ -165,6 +167,30 @@ def test_in_bf16_small_steps_add_up_and_rotary_frequencies_stay_exact(tmp_path):
         results = [ranks.update(random_batch(seed)) for seed in (1, 2)]
         ranks.restore(tmp_path)
         assert [ranks.update(random_batch(seed)) for seed in (1, 2)] == results
+
+
+@pytest.mark.parametrize(
+    ("form", "job"),
+    [
+        ("objects", "evaluate"),
+        pytest.param("files", "evaluate", marks=pytest.mark.slow),
+        pytest.param("objects", "collect", marks=pytest.mark.slow),
+    ],
+)
+def test_own_parts_reach_the_workers(form, job, tmp_path, serve, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The workers' folder is another.
+    run_with_own_parts(form, job, tmp_path, serve, *ON_RAY)
+
+
+@pytest.mark.slow
+def test_own_parts_train_on_vllm(tmp_path):
+    parts = {"grpo.reward": "by_length", "grpo.loss": "doubled", "sandbox.backend": "Hosted"}
+    words = [*PRACTICE, *ON_RAY, f"out={tmp_path}/run", given_as("objects", parts, tmp_path)]
+    run = autocompact.run("grpo_swegym", *words, "grpo={steps: 2, batch_size: 2, eval_share: 0}")
+    for update in run.metrics:
+        assert update["gap"] < 1e-4 and update["grad_norm"] > 0
+        assert update["shaped_reward"] < update["reward"]
+    assert len(run.metrics) == 2
 
 
 @pytest.mark.slow

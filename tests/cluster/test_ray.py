@@ -46,6 +46,7 @@ def test_the_server_that_a_job_starts(tmp_path, suite):
         "budgets",
         "compile",
         "forks",
+        "own_parts",
     ],
 )
 def test_on_a_cluster(tmp_path, name):
