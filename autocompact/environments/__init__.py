@@ -1,1 +1,1 @@
-"""From a task to a sandbox: images, local environments, and the agent's patch."""
+"""Everything between a task and its sandbox: images, local environments and the agent's patch."""

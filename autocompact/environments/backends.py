@@ -1,4 +1,4 @@
-"""What a sandbox back end must do, and the three built-in ones."""
+"""The base class of sandbox back ends, and the three built-in ones."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -23,35 +23,54 @@ from autocompact.utils.hashing import digest
 class SandboxBackend:
     """Starts sandboxes. Subclass it and write `open` to use a hosted service.
 
-    One instance serves all episodes of a process at once. `autocompact.testing` has the tests
-    that a back end must pass.
+    Name the subclass in `sandbox.backend`, as `file.py:Name` or as an object. `open` gives an
+    object with the `run` method that `Sandbox` describes. In each new sandbox, the harness then
+    writes the task's files, removes the later git history and activates the task's environment. It
+    writes outside the repository too, so a sandbox must have a file system of its own.
+
+    One instance serves many episodes at once, and may be used from more than one event loop. On
+    Ray, each worker has a copy. `autocompact.testing.SandboxContract` tests a back end.
     """
 
     def open(
         self, environment: Environment, limits: SandboxConfig
     ) -> AbstractAsyncContextManager[Sandbox]:
-        """Start a fresh sandbox from the image `environment.root`, and end it with the block.
+        """Return an async context manager that starts a fresh sandbox, and ends it on exit.
 
-        For a task with no image that name is empty: use an image with bash, git, tar, GNU's core
-        and find utilities, and python. Commands run as root. The sandbox has no network unless
-        `environment.network` is set. Raise `InfrastructureError` if it does not start.
+        - Start from the image `environment.root`, with the image's environment variables. For a
+          task with no image that name is empty. Then use an image with bash, git, tar, `python`
+          and GNU's usual utilities, and with nothing in /testbed.
+        - Run commands as root.
+        - Share no files or processes with other sandboxes, and give the sandbox none of this
+          machine's files or environment variables.
+        - Give it no network unless `environment.network` is set.
+        - Apply `limits.cpus`, `limits.memory_bytes` and `limits.processes` as far as you can.
+        - End the sandbox and its processes on exit, also when a command has been cancelled.
+
+        If the sandbox does not start, raise `InfrastructureError`, and the episode is retried. Any
+        other exception from here or from `run` is treated as such a failure too, except for
+        `UserError`, which stops the job. Raise that for a fault such as a wrong API key.
         """
         raise NotImplementedError
 
     def check(
         self, repositories: Sequence[Repository], limits: SandboxConfig, network: bool
     ) -> None:
-        """Raise `UserError` if it cannot run these tasks. A job calls this before it starts."""
+        """Raise `UserError` if these tasks cannot run here. By default, check nothing.
+
+        A job calls this before it starts, outside any event loop.
+        """
 
     def prepare(self, repository: Repository) -> Environment:
-        """Return what a task's sandboxes start from. A process calls this once for each task.
+        """Return what a task's sandboxes start from. By default, that is the task's own image.
 
-        By default that is the task's image as it is, which we then sanitize in each sandbox.
+        Override it to register the image with your service, and return the service's name for it as
+        `root`. It runs on a thread before the task's first sandbox opens, so it may block.
         """
         if isinstance(repository, Image):
-            return Environment(repository.name, digest(repository), is_raw=True)
+            return Environment(repository.name, digest(repository))
         if isinstance(repository, InlineFiles) and not (repository.corpus or repository.libraries):
-            return Environment("", is_raw=True)
+            return Environment("")
         raise Unavailable(
             "this task is built from files on this machine, which a back end of your own cannot "
             "reach: give it an `image` that holds its repository at /testbed"
@@ -83,15 +102,18 @@ class BuiltInBackend(SandboxBackend):
     def open(
         self, environment: Environment, limits: SandboxConfig
     ) -> AbstractAsyncContextManager[Sandbox]:
+        """Start a sandbox with the opener."""
         return self._opener(environment, limits)
 
     def check(
         self, repositories: Sequence[Repository], limits: SandboxConfig, network: bool
     ) -> None:
+        """Check that the disk has room for the tasks' images."""
         images = {digest(image): image for image in map(image_of, repositories) if image}
         self._store.check_disk(images.values())
 
     def prepare(self, repository: Repository) -> Environment:
+        """Return the repository's sanitized environment from the store."""
         if isinstance(repository, Image):
             return self._store.image(repository)
         if isinstance(repository, Checkout) and repository.image:
@@ -100,7 +122,7 @@ class BuiltInBackend(SandboxBackend):
 
 
 class _WithoutDaemon(BuiltInBackend):
-    """bubblewrap or Apptainer. Only a trial shows whether the kernel lets them work."""
+    """The bubblewrap or Apptainer back end. Its check opens a sandbox, to test the kernel."""
 
     def __init__(self, name: str, needs: str, images: ImagesConfig, opener: Opener) -> None:
         super().__init__(FolderStore(images, opener), opener)

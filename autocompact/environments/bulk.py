@@ -1,4 +1,4 @@
-"""Which changed files a patch leaves out, so that logs and builds cannot crowd out a fix."""
+"""Chooses the changed files that a patch leaves out, so that logs cannot crowd out a fix."""
 
 import posixpath
 from collections import Counter
@@ -8,13 +8,15 @@ from dataclasses import dataclass
 IGNORED_BYTES = 256 << 10
 _NEW_BYTES = 8 << 20
 _OLD_BYTES = 12 << 20
-_HEADER_BYTES = 256  # A file takes about so much of a patch even if it is empty.
+_HEADER_BYTES = 256  # A file takes about this much of a patch even if it is empty.
 
 
 @dataclass(frozen=True)
 class Changed:
+    """A file that differs from the task's start."""
+
     path: bytes
-    size: int  # Now or at the start, whichever is more.
+    size: int  # The larger of its present size and its size at the start.
     is_new: bool
     is_ignored: bool  # The repository does not track it, and its rules ignore it.
 
@@ -28,7 +30,10 @@ def bulk(files: Sequence[Changed], also_old: bool) -> list[bytes]:
 
 
 def _over(files: Sequence[Changed], room: int) -> list[bytes]:
-    """Keep what fits, beginning with the small files of the folders that gained least."""
+    """Return the files that do not fit in `room` bytes.
+
+    Room goes first to the folders that grew least, and within a folder to its smallest files.
+    """
     folders = Counter[bytes]()
     for file in files:
         if file.size <= room:

@@ -1,4 +1,4 @@
-"""Environments as images in a Docker daemon, which is also their only record."""
+"""Keeps environments as images in a Docker daemon. Nothing about them is stored elsewhere."""
 
 import asyncio
 import json
@@ -29,6 +29,8 @@ from autocompact.utils.hashing import digest
 
 
 class DockerStore:
+    """The store of the Docker back end."""
+
     def __init__(self, config: ImagesConfig) -> None:
         self._config = config
         try:
@@ -40,17 +42,19 @@ class DockerStore:
         self._is_local = self._api.base_url == "http+docker://localhost"
 
     def check_disk(self, images: Collection[Image]) -> None:
-        """A remote daemon does not tell how much room it has."""
+        """Check a local daemon's disk. A remote daemon does not tell how much room it has."""
         folder = Path(self._about["DockerRootDir"])
         if self._is_local and folder.exists():
             missing = sum(not self._find(image.name) for image in images)
             registry.check_disk(folder, missing, self._config, unpacked=False)
 
     def image(self, image: Image) -> Environment:
+        """Obtain the image, and return a sanitized copy of it."""
         found = self._obtain(image.name)
         return self._sanitized(found["Id"], image.exports, found["Id"])
 
     def build(self, checkout: Checkout) -> Environment:
+        """Build an image that holds the commit after its `setup`, and return a sanitized copy."""
         base = self._obtain(checkout.image or "")["Id"]
         name = f"autocompact/built:{digest(base, checkout)}"
         if not self._find(name):
@@ -67,6 +71,7 @@ class DockerStore:
         return self._sanitized(name, (), digest(base, checkout))
 
     def host(self, parts: HostParts) -> Environment:
+        """Import a nearly empty image, into which this machine's programs are mounted."""
         if not self._is_local:
             raise UserError(
                 "a task with no image runs on this machine's Python: use a local daemon"
@@ -84,6 +89,7 @@ class DockerStore:
         return Environment(self._sanitize(Environment(image), exports, add_hook=True), content)
 
     def _sanitize(self, environment: Environment, exports: Sequence[str], add_hook: bool) -> str:
+        """Return the name of the sanitized image, which is made on first use."""
         name = f"autocompact/sanitized:{digest(environment.root, exports, SANITIZE_VERSION)}"
 
         async def make() -> None:
@@ -103,6 +109,7 @@ class DockerStore:
                 return None
 
     def _obtain(self, name: str) -> Any:
+        """Return an image's description, after loading or pulling the image if it is missing."""
         if found := self._find(name):
             return found
         self.check_disk([Image(name)])
@@ -118,7 +125,7 @@ class DockerStore:
             else:
                 source = registry.full_name(name, self._config.mirror)
                 registry.pull_patiently(source, lambda: self._pull(source), self._config)
-                if "@" not in name:  # The official harness then finds it too.
+                if "@" not in name:  # With this tag, SWE-bench's own harness finds it too.
                     self._api.tag(source, *parse_repository_tag(name))
             return self._api.inspect_image(source)
 
@@ -131,6 +138,7 @@ class DockerStore:
             raise registry.PullError(fault)
 
     def _send(self, fill: Callable[[Path], None], use: Callable[[Any], object]) -> None:
+        """Fill a temporary folder, and hand it to `use` as an open tar file."""
         with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as name:
             folder, path = Path(name, "content"), Path(name, "content.tar")
             fill(folder)
@@ -143,7 +151,8 @@ class DockerStore:
 
     def _build(self, context: Any, name: str, settings: dict[str, str]) -> None:
         options = {"custom_context": True, "forcerm": True, "rm": True, "decode": True}
-        given = {"buildargs": settings, "use_config_proxy": False}  # That may hold a password.
+        # A proxy's address may hold a password.
+        given = {"buildargs": settings, "use_config_proxy": False}
         events = list(self._api.build(fileobj=context, tag=name, **options, **given))
         if fault := _first_error(events):
             said = "".join(event.get("stream", "") for event in events)[-600:]
@@ -151,5 +160,5 @@ class DockerStore:
 
 
 def _first_error(events: Iterable[dict[str, Any]]) -> str | None:
-    """The daemon answers 200, and then reports a failure among its progress lines."""
+    """Return the first error among the daemon's progress lines, which come with status 200."""
     return next((str(event["error"]) for event in events if "error" in event), None)

@@ -1,4 +1,4 @@
-"""Environments as root folders in the cache, for the back ends that have no daemon."""
+"""Keeps environments as root folders in the cache, for the back ends that have no daemon."""
 
 import asyncio
 import re
@@ -28,21 +28,28 @@ _VARIABLES = {
 
 
 class FolderStore:
+    """The store of bubblewrap and Apptainer."""
+
     def __init__(self, config: ImagesConfig, opener: Opener) -> None:
         self._config, self._opener = config, opener
 
     def check_disk(self, images: Collection[Image]) -> None:
+        """Check that the cache has room for the images that are not unpacked yet."""
         missing = sum(not is_built("images", (image, SANITIZE_VERSION)) for image in images)
         registry.check_disk(cache_folder("images"), missing, self._config, unpacked=True)
 
     def image(self, image: Image) -> Environment:
+        """Unpack the image into the cache and sanitize it, unless that is done already."""
         folder = built("images", (image, SANITIZE_VERSION), lambda to: self._make(image, to))
         return Environment(str(folder / "root"), (folder / "digest").read_text())
 
     def build(self, checkout: Checkout) -> Environment:
+        """Refuse, because only Docker can build on a base image."""
         raise UserError("building from `image` and `source` needs Docker: leave `image` out")
 
     def host(self, parts: HostParts) -> Environment:
+        """Lay out a root folder, into which this machine's programs are mounted."""
+
         def make(root: Path) -> None:
             parts.fill(root)
             if parts.tree:
@@ -58,15 +65,8 @@ class FolderStore:
             self._fetch(image.name, f"oci:{layout}:image")
             digest, settings = _configuration(Path(layout))
             if self._opener is open_apptainer:
-                _run(
-                    "apptainer",
-                    "build",
-                    "--disable-cache",
-                    "--fix-perms",
-                    "--sandbox",
-                    root,
-                    f"oci:{layout}",
-                )
+                options = ["--disable-cache", "--fix-perms", "--sandbox"]
+                _run("apptainer", "build", *options, root, f"oci:{layout}")
             else:
                 _run("umoci", "raw", "unpack", "--rootless", "--image", f"{layout}:image", root)
         (folder / "digest").write_text(digest)
@@ -77,6 +77,7 @@ class FolderStore:
         )
 
     def _fetch(self, name: str, target: str) -> None:
+        """Copy an image to an OCI layout, from `images.archives` or else from its registry."""
         if archive := registry.archive_with(name, self._config):
             _run("skopeo", "copy", f"docker-archive:{archive}:{name}", target)
             return
@@ -109,14 +110,13 @@ def _run(program: str, *arguments: str | Path) -> None:
 
 
 def _configuration(layout: Path) -> tuple[str, dict[str, Any]]:
-    """The digest of the one image in an OCI layout, and its settings for a container."""
+    """Return the digest of the one image in an OCI layout, and its settings for a container."""
 
     def blob(entry: dict[str, str]) -> Any:
         return msgspec.json.decode(
             (layout / "blobs" / entry["digest"].replace(":", "/")).read_bytes()
         )
 
-    entry = blob(msgspec.json.decode((layout / "index.json").read_bytes())["manifests"][0])[
-        "config"
-    ]
+    index = msgspec.json.decode((layout / "index.json").read_bytes())
+    entry = blob(index["manifests"][0])["config"]
     return entry["digest"], blob(entry).get("config") or {}

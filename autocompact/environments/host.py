@@ -1,4 +1,4 @@
-"""Environments with no image: this machine's programs, a virtual environment, and a tree."""
+"""Environments for tasks with no image, made of this machine's programs and a Python venv."""
 
 import asyncio
 import hashlib
@@ -26,18 +26,22 @@ from autocompact.utils.hashing import digest
 _SYSTEM = [*map(Path, ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"])]
 _SETTINGS = ["/etc/alternatives", "/etc/ld.so.cache", "/etc/mime.types", "/etc/protocols"]
 _EMPTY_FOLDERS = ["/dev", "/etc", "/proc", "/tmp", REPOSITORY, BASELINE, SPOOL]
+_BUILD_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
 class HostParts:
-    digest: str  # Of what was asked for and not of paths, so that a run can be moved.
+    """The folders of this machine that make up an environment with no image."""
+
+    digest: str  # A hash of what was asked for. It holds no path, so that a run can be moved.
     python: Path
     venv: Path
-    tree: Path | None = None
+    tree: Path | None = None  # The repository's files. A task with inline files has none here.
     variables: dict[str, str] = field(default_factory=dict)
-    mounts: tuple[Path, ...] = ()
+    mounts: tuple[Path, ...] = ()  # Further paths to mount read-only.
 
     def environment(self, root: str) -> Environment:
+        """Return the environment that mounts these parts into `root`."""
         variables = {"PATH": f"{self.venv}/bin:/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp"}
         variables |= {"LANG": "C.UTF-8", "PAGER": "cat"} | self.variables
         return Environment(root, self.digest, self._read_only(), variables, bare=self.tree is None)
@@ -49,7 +53,7 @@ class HostParts:
         return tuple(filter(Path.exists, (*system, *map(Path, _SETTINGS), *others)))
 
     def fill(self, root: Path) -> None:
-        """Lays out a root folder, with places for the read-only paths to appear at."""
+        """Lay out a root folder, with the repository and a mount point for each read-only path."""
 
         def inside(path: Path | str) -> Path:
             place = root / Path(path).relative_to("/")
@@ -64,10 +68,11 @@ class HostParts:
             inside(path).mkdir(exist_ok=True) if path.is_dir() else inside(path).touch()
         if self.tree:
             shutil.copytree(self.tree, inside(REPOSITORY), symlinks=True, dirs_exist_ok=True)
-            inside(self.tree).symlink_to(REPOSITORY)  # An editable install points at the former.
+            inside(self.tree).symlink_to(REPOSITORY)  # An editable install points at `tree`.
 
 
 def host_parts(repository: SourceRelease | Checkout | InlineFiles) -> HostParts:
+    """Return the parts of a repository's environment, and build those that the cache lacks."""
     if isinstance(repository, InlineFiles):
         python = Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info)).resolve()
         key = (str(python), WITNESS_HOOK)
@@ -90,7 +95,10 @@ def host_parts(repository: SourceRelease | Checkout | InlineFiles) -> HostParts:
 
 @cache
 def _find_python(version: str) -> Path:
-    """The variable makes pyenv's shims answer for a version that is installed but not active."""
+    """Return the path of that version of Python.
+
+    PYENV_VERSION makes pyenv's shims answer for a version that is installed but not active.
+    """
     command = [f"python{version}", "-c", "import sys; print(sys.executable)"]
     try:
         found = run_on_host(*command, variables={"PYENV_VERSION": version})
@@ -122,7 +130,10 @@ def _install(python: Path, packages: list[str], folder: Path) -> None:
 
 
 def _download(python: Path, venv: Path, release: SourceRelease, folder: Path) -> None:
-    """pip runs the release's build script even to download it."""
+    """Download a source release, check its hash, and unpack it into the folder.
+
+    The download runs in a sandbox, because pip runs the release's build script even for that.
+    """
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
         (scratch := Path(name, "download")).mkdir()
         (scratch / "wanted.txt").write_text(f"{release.sdist} --hash=sha256:{release.sha256}\n")
@@ -152,11 +163,11 @@ def _set_up(python: Path, checkout: Checkout, folder: Path) -> None:
         build("`setup`", script, _for_build(python, venv, tree, venv))
 
 
-_SECONDS = 6 * 3600
-
-
 def build(what: str, script: str, environment: Environment) -> None:
-    """Run the script. It can change nothing on the host but the environment's `read_write`."""
+    """Run a build script in a sandbox that has a network.
+
+    The script can change nothing on the host but the environment's `read_write` folders.
+    """
     settings = package_settings()
     environment = replace(
         environment,
@@ -168,7 +179,7 @@ def build(what: str, script: str, environment: Environment) -> None:
 
     async def run() -> Result:
         async with open_bubblewrap(environment, limits) as sandbox:
-            return await sandbox.run(script, _SECONDS, 4000, piped=True)
+            return await sandbox.run(script, _BUILD_SECONDS, 4000, piped=True)
 
     if (result := asyncio.run(run())).exit_code:
         kind = UserError if "no space left" in result.text.lower() else Unavailable

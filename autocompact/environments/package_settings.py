@@ -1,4 +1,4 @@
-"""What a build learns of the host: where its package managers look, and whom they trust."""
+"""The host's settings that a build receives: package indexes, proxies and certificates."""
 
 import configparser
 import os
@@ -40,6 +40,7 @@ def paths_in(value: str) -> list[Path]:
 
 
 def paths_to_mount(settings: dict[str, str]) -> list[Path]:
+    """Return the host paths that a build needs: those in the settings, and the certificates."""
     named = {path for value in settings.values() for path in paths_in(value)}
     paths = {path for path in (*named, *map(Path, _CERTIFICATES)) if path.exists()}
     return sorted(path for path in paths if not paths.intersection(path.parents))

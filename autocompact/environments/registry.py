@@ -1,4 +1,4 @@
-"""Where images come from, for every back end: mirrors, archives, pull limits and disk space."""
+"""Obtains images for the built-in back ends: mirrors, archives, pull limits and disk space."""
 
 import logging
 import re
@@ -29,7 +29,7 @@ _REFUSED = re.compile(
 
 
 class PullError(Exception):
-    """Carries the registry's own words."""
+    """A pull failed. The message is the registry's own."""
 
 
 class _Saved(msgspec.Struct):
@@ -37,7 +37,7 @@ class _Saved(msgspec.Struct):
 
 
 def full_name(image: str, mirror: str | None = None) -> str:
-    """With its registry spelled out. A mirror stands in for Docker Hub alone."""
+    """Return the image's name with its registry. A mirror replaces only Docker Hub."""
     registry, name = resolve_repository_name(image)
     if registry != INDEX_NAME:
         return image
@@ -46,11 +46,13 @@ def full_name(image: str, mirror: str | None = None) -> str:
 
 
 def archive_with(image: str, config: ImagesConfig) -> Path | None:
+    """Return the file in `images.archives` that holds the image, if there is one."""
     return _archives(config.archives).get(full_name(image)) if config.archives else None
 
 
 @cache
 def _archives(place: str) -> dict[str, Path]:
+    """Return the archive of each image in a file or a folder, by the image's full name."""
     given, found = Path(place).expanduser(), dict[str, Path]()
     if not given.exists():
         raise UserError(f"images.archives: there is no {given}")
@@ -67,7 +69,7 @@ def _archives(place: str) -> dict[str, Path]:
 
 
 def pull_patiently(name: str, pull: Callable[[], object], config: ImagesConfig) -> None:
-    """Waits out a pull limit, tries again after a hitch, and gives up at once on a refusal."""
+    """Pull an image. Wait out a pull limit, retry a passing fault, and give up on a refusal."""
 
     def cause(state: tenacity.RetryCallState) -> str:
         return str(state.outcome and state.outcome.exception())
@@ -105,11 +107,15 @@ def _is_final(cause: str) -> bool:
 
 
 def image_gb(config: ImagesConfig, unpacked: bool) -> float:
-    """Under Docker, the images of one repository share most of their layers."""
+    """Return the disk space, in GiB, that one more image is expected to take.
+
+    It is less under Docker, where the images of one repository share most of their layers.
+    """
     return (3 if unpacked else 1) if config.size_gb is None else config.size_gb
 
 
 def check_disk(folder: Path, images: int, config: ImagesConfig, unpacked: bool) -> None:
+    """Raise `UserError` unless the folder's disk has room for this many more images."""
     each = image_gb(config, unpacked)
     free, needed = shutil.disk_usage(folder).free / 2**30, images * each + config.reserve_gb
     if images and free < needed:

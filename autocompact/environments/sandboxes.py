@@ -1,4 +1,4 @@
-"""The one way from a task to its sandbox, on whichever back end."""
+"""Opens a task's sandbox on whichever back end the settings choose."""
 
 import asyncio
 import os
@@ -7,22 +7,24 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import cast
 
 from autocompact.config import RolloutConfig
-from autocompact.environments.backends import SandboxBackend, load_backend
+from autocompact.environments.backends import BuiltInBackend, SandboxBackend, load_backend
 from autocompact.environments.sanitize import sanitize
-from autocompact.environments.workspace import RECORD_BASE, Workspace
+from autocompact.environments.workspace import RECORD_BASE, SECONDS, Workspace
+from autocompact.errors import BrokenTask, Unavailable
 from autocompact.sandbox.base import REPOSITORY, SPOOL, Environment, Sandbox, shell
 from autocompact.sandbox.docker import Container, open_docker, remove_snapshot, snapshot_name
 from autocompact.sandbox.limits import wait_for_memory
-from autocompact.sandbox.shell import RawSandbox
+from autocompact.sandbox.raw import open_raw
 from autocompact.tasks.task import CORPUS, Image, InlineFiles, Repository, Task, image_of
 from autocompact.utils.hashing import digest
 
 
 class Sandboxes:
+    """Prepares each task's environment once, and opens sandboxes from it."""
+
     def __init__(self, config: RolloutConfig) -> None:
         self._limits, self._images = config.sandbox, config.images
         self._backends: dict[str, SandboxBackend] = {}
@@ -34,12 +36,13 @@ class Sandboxes:
         self._starting = asyncio.Semaphore(4 * len(os.sched_getaffinity(0)))
 
     def backend(self, task: Task) -> str:
+        """Return the name of the back end that runs this task."""
         if self._limits.backend != "auto":
             return self._limits.backend
         return "docker" if image_of(task.repository) else "bubblewrap"
 
     def check(self, tasks: Iterable[Task], network: bool = False) -> None:
-        """Refuse a back end that does not work here, and a disk that is too small."""
+        """Raise `UserError` if a back end does not work here, or the disk is too small."""
         by_backend = defaultdict(list)
         for task in tasks:
             by_backend[self.backend(task)].append(task.repository)
@@ -47,7 +50,7 @@ class Sandboxes:
             self._backend(name).check(repositories, self._limits, network)
 
     def prepare(self, task: Task) -> Environment:
-        """Pulls or builds what is missing, which may take hours."""
+        """Return the task's environment. Pulling or building what is missing may take hours."""
         key = _key(task.repository)
         with self._locks[key]:
             if key not in self._ready:
@@ -55,6 +58,7 @@ class Sandboxes:
         return self._ready[key]
 
     async def environment(self, task: Task) -> Environment:
+        """Do what `prepare` does, without blocking the event loop."""
         if ready := self._ready.get(_key(task.repository)):
             return ready
         async with self._preparing:
@@ -64,28 +68,29 @@ class Sandboxes:
     async def open(self, task: Task, network: bool = False) -> AsyncIterator[Workspace]:
         """Open a fresh sandbox with the task's files, and nothing of its tests or solution."""
         environment = replace(await self.environment(task), network=network)
-        name = self.backend(task)
-        opening = partial(self._backend(name).open, environment, self._limits)
+        backend = self._backend(name := self.backend(task))
+        if not isinstance(backend, BuiltInBackend):
+            # It runs elsewhere, so this machine's load is no reason to wait.
+            async with open_raw(backend.open, environment, self._limits) as sandbox:
+                yield await _set_up(sandbox, task.repository)
+            return
         async with AsyncExitStack() as closing:
-            if (
-                environment.is_raw
-            ):  # It runs elsewhere, so this machine's load is no reason to wait.
-                sandbox = await closing.enter_async_context(opening())
-                workspace = await _set_up(RawSandbox(sandbox, self._limits), task.repository)
-            else:
-                async with self._starting:
-                    await wait_for_memory(self._limits.memory_bytes)
-                    sandbox = await closing.enter_async_context(opening())
-                    workspace = Workspace(sandbox, shares_disk=name == "docker")
-                    if isinstance(files := task.repository, InlineFiles):
-                        await workspace.write(_placed(files), _link(files.corpus) + RECORD_BASE)
+            async with self._starting:
+                await wait_for_memory(self._limits.memory_bytes)
+                sandbox = await closing.enter_async_context(backend.open(environment, self._limits))
+                workspace = Workspace(sandbox, shares_disk=name == "docker")
+                if isinstance(files := task.repository, InlineFiles):
+                    await workspace.write(_placed(files), _link(files.corpus) + RECORD_BASE)
             yield workspace
 
     @asynccontextmanager
     async def open_built(
         self, task: Task, key: str, build: Callable[[Workspace], Awaitable[None]]
     ) -> AsyncIterator[Workspace]:
-        """A fresh sandbox after `build`. On Docker, those of one key may share a snapshot."""
+        """Open a fresh sandbox in which `build` has run.
+
+        On Docker, callers with the same `key` share one snapshot, so that `build` runs only once.
+        """
 
         async def make(image: str) -> bool:
             async with self.open(task) as workspace:
@@ -113,6 +118,7 @@ class Sandboxes:
 
 
 def _key(repository: Repository) -> str:
+    """Return a key that is equal for repositories with the same environment."""
     if isinstance(repository, InlineFiles):
         return f"inline {repository.corpus} {repository.libraries}"
     return digest(repository)
@@ -127,11 +133,15 @@ def _placed(repository: InlineFiles) -> dict[str, bytes]:
 
 
 async def _set_up(sandbox: Sandbox, repository: Repository) -> Workspace:
-    """Do in a sandbox what the built-in back ends have done once, in its environment."""
+    """Do in a user's sandbox what the built-in back ends do once, to the environment."""
     workspace = Workspace(sandbox, counts_processes=False)
-    files = _placed(repository) if isinstance(repository, InlineFiles) else {}
-    await workspace.write(files, then=f"mkdir -p {REPOSITORY} {SPOOL}")
-    await sanitize(sandbox, repository.exports if isinstance(repository, Image) else ())
+    if isinstance(repository, InlineFiles):
+        await workspace.write(_placed(repository), then=f"mkdir -p {REPOSITORY}")
+    (await sandbox.run(f"mkdir -p {SPOOL}", SECONDS, 4096)).expect("making a folder as root")
+    try:
+        await sanitize(sandbox, repository.exports if isinstance(repository, Image) else ())
+    except Unavailable as error:  # One task's faulty image must not stop a job that is under way.
+        raise BrokenTask(str(error)) from error
     return workspace
 
 
@@ -144,6 +154,8 @@ class _Snapshot:
 
 
 class Snapshots:
+    """Images of containers that several sandboxes start from. Each lasts while it is in use."""
+
     def __init__(self) -> None:
         self._held: dict[str, _Snapshot] = {}
 
@@ -151,7 +163,10 @@ class Snapshots:
     async def hold(
         self, key: str, make: Callable[[str], Awaitable[bool]]
     ) -> AsyncIterator[str | None]:
-        """The image for `key`. Its first user calls `make` with its name, which may decline."""
+        """Give the name of the image for `key`, or None if it could not be made.
+
+        The first caller runs `make`, which gets the name and returns whether it saved the image.
+        """
         snapshot = self._held[key] = self._held.get(key) or _Snapshot()
         snapshot.users += 1
         try:

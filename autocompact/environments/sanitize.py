@@ -1,4 +1,10 @@
-"""Sanitizing makes an image or a folder fit for agents. It is done once, and stored."""
+"""Sanitizing, which makes an image or a folder fit for an agent to work in.
+
+It removes the git history after the task's commit, which holds the fix. It also stores the
+activated environment, records the starting files, and installs the hook that loads the witness (the
+part of the grader that records results from inside the test runner). The built-in back ends
+sanitize an environment once and store it. On any other, each sandbox is sanitized as it opens.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +15,7 @@ from autocompact.sandbox.base import Sandbox, shell
 from autocompact.utils.hashing import digest
 
 WITNESS_FOLDER = "/.witness"
-# A .pth file. Python runs it at start-up, and it does nothing outside the grader's sandbox.
+# Python runs this .pth file at start-up. It does nothing outside the grader's sandbox.
 WITNESS_HOOK = (
     f"import os, sys; os.path.isdir({WITNESS_FOLDER!r}) and sys.version_info > (3, 4) "
     f'and (sys.path.append({WITNESS_FOLDER!r}) or __import__("autocompact_witness"))\n'
@@ -20,6 +26,7 @@ SANITIZE_VERSION = digest(_SCRIPT, WITNESS_HOOK)
 
 
 async def sanitize(sandbox: Sandbox, exports: Sequence[str] = (), add_hook: bool = True) -> None:
+    """Sanitize the sandbox's files. `exports` are shell lines that complete the activation."""
     lines, hook = "\n".join(exports), WITNESS_HOOK if add_hook else ""
     opening = shell(t"exports={lines}\nwitness_hook={hook}\n")
     result = await sandbox.run(opening + _SCRIPT, _SECONDS, 2000)

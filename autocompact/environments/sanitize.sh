@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC1090,SC1091,SC2154
-# Runs once in each environment, before any agent does. sanitize.py sets `exports` and `witness_hook`.
+# Sanitizes an environment before any agent works in it. sanitize.py says what that means, and sets
+# `exports` and `witness_hook`.
 cd /testbed || exit
 command -v git >/dev/null || { echo "git is not installed in it" && exit 1; }
 mkdir -p /.baseline
@@ -37,7 +38,7 @@ if [ ! -d .git ] || ! git rev-parse --quiet --verify HEAD >/dev/null; then
     commit --quiet --allow-empty --message "The task's start"
 fi
 
-# The fix is in the later history. Only the checked-out commit, its past and their tags stay.
+# The later history holds the fix, so keep only the checked-out commit, its past and their tags.
 forget_the_future() (
   export GIT_DIR=$1 GIT_WORK_TREE=/testbed
   git rev-parse --quiet --verify HEAD >/dev/null 2>&1 || exit 0

@@ -41,10 +41,11 @@ mkdir -p {BASELINE}/{{refs,objects,info}} && echo 'ref: refs/heads/main' >{BASEL
 git -c core.compression=1 update-index -z --add --stdin <{_FILES} &&
 exec git write-tree >{BASELINE}/base
 """
-# A patch is made without storing any file's content, and with its working files in the spool. So
-# it takes no room from the agent, and can be read when the agent has left none.
-_WORK = f"{SPOOL}/.patch"  # The start of their names.
-# An index that was stored with an image has stale times. That of inline files has just been made.
+# Making a patch stores no file's content, and keeps its scratch files in the spool. So it takes no
+# disk space from the agent, and works when the agent has filled the disk.
+_WORK = f"{SPOOL}/.patch"  # The prefix of the scratch files' names.
+# An index that was stored in an image has stale file times, so it is refreshed once. The index of
+# inline files has just been made, and needs no refresh.
 _REFRESH = f"""
 export GIT_INDEX_FILE={BASELINE}/index
 if [ -s {BASELINE}/tracked ]; then
@@ -70,7 +71,7 @@ if [ -s {_WORK}.out ] || ! cmp -s {_WORK}.found {_FILES}; then
     git update-index -z --assume-unchanged --stdin || exit
 fi
 """
-# Prints the changed names, their sizes, the sizes at the start, and the ignored names.
+# This prints the changed names, their sizes, the sizes at the start, and the ignored names.
 _DESCRIBE = f"""
 git diff-index -z --name-only --no-renames {BASE} | sort -z >{_WORK}.changed || exit
 cat {_WORK}.changed; printf '/\\0'
@@ -78,21 +79,24 @@ xargs -0r stat --printf '%s\\t%n\\0' -- <{_WORK}.changed; printf '/\\0'
 git ls-tree -r -l -z {BASE}; printf '/\\0'
 comm -z -23 {_WORK}.changed {BASELINE}/tracked | git check-ignore -z --no-index --stdin; true
 """
-# Prints 1 if no process runs but this shell, the attached one, and the subshell between them.
+# This prints 1 if no process runs but this shell, the attached one, and the subshell between them.
 _IS_ALONE = "set -- /proc/[0-9]*; printf $(($# <= 3))"
 
 
 class Workspace:
+    """A task's repository in an open sandbox. It reads and applies patches, and writes files.
+
+    `shares_disk` says that something other than this sandbox can fill its disk. `counts_processes`
+    says that the back end's own processes can be told from the agent's.
+    """
+
     def __init__(
         self, sandbox: Sandbox, shares_disk: bool = False, counts_processes: bool = True
     ) -> None:
-        """With `shares_disk`, something other than this sandbox can have filled its disk.
-
-        Without `counts_processes`, we cannot tell the back end's processes from the agent's.
-        """
         self.sandbox, self._shares_disk = sandbox, shares_disk
         self._counts_processes = counts_processes
-        self.is_still = False  # At the latest patch, no process ran that could change files since.
+        # True if no background process ran at the latest patch, so no file can change by itself.
+        self.is_still = False
         self.left_out: list[str] = []  # The changed files that the latest patch does not hold.
 
     async def patch(self) -> bytes | None:
@@ -124,7 +128,7 @@ class Workspace:
         return b"".join(text.text if _is_text(text.text) else other.text for text, other in pairs)
 
     async def _diff(self, left_out: Sequence[bytes], most: int, as_binary: bool = False) -> Result:
-        """The result counts as cut if it is longer than `most` bytes, or could not be made."""
+        """Diff the work tree. The result is `cut` if it exceeds `most` bytes, or if git failed."""
         diff = f"((new_bytes <= {most})) && exec git {DIFF} {BASE}"
         if as_binary:
             diff = f"echo '* -diff' >>{BASELINE}/info/attributes; ({diff}); {_ATTRIBUTES}"
@@ -132,6 +136,7 @@ class Workspace:
         return replace(result, cut=result.cut or result.exit_code != 0)
 
     async def _changed_files(self) -> list[Changed]:
+        """Return the changed files with their sizes, or none if they cannot be listed."""
         result = await self._look(_DESCRIBE, [], _LISTING_BYTES)
         if result.exit_code or result.cut:
             return []
@@ -160,7 +165,7 @@ class Workspace:
         return replace(result, output=result.output[1:])
 
     async def reset(self, patch: bytes) -> bool:
-        """Makes `patch` the work tree's whole change. False if that fails."""
+        """Make `patch` the work tree's only change, and return whether that worked."""
         if (found := await self.patch()) in (patch, None):
             return found is not None
         if found and (await self.apply(found, "--reverse")).exit_code:
@@ -168,10 +173,14 @@ class Workspace:
         return not (patch and (await self.apply(patch)).exit_code)
 
     async def apply(self, patch: bytes, option: str = "") -> Result:
+        """Apply a patch to the work tree with `git apply`."""
         return await self.git(f"exec git apply --whitespace=nowarn {option}", patch)
 
     async def git(self, script: str, stdin: bytes = b"", limit: int = 4096) -> Result:
-        """Runs a script against the baseline. If it fails, its input is at fault and not we."""
+        """Run a script with the harness's own git directory.
+
+        A failure that is returned is the fault of the input. A killed script or a full disk raises.
+        """
         result = await self.sandbox.run(f"{OUR_GIT} {script}", SECONDS, limit, stdin)
         if result.exit_code > 128:
             result.expect("git")
@@ -180,7 +189,10 @@ class Workspace:
         return result
 
     async def check_disk(self, output: str = _DISK_FULL) -> None:
-        """A full disk may fail commands through no fault of the agent's."""
+        """Raise `DiskFull` if the output speaks of a full disk, and a shared disk is indeed full.
+
+        Commands then fail through no fault of the agent's.
+        """
         if not self._shares_disk or _DISK_FULL not in output:
             return
         probe = await self.sandbox.run("printf %4194304s '' >/.probe; rm /.probe", SECONDS, 4096)
@@ -188,13 +200,14 @@ class Workspace:
             raise DiskFull("the sandbox's disk is full")
 
     async def check_room(self, wanted: int) -> None:
-        """Raise SandboxLost unless the sandbox answers, and a shared disk has so much room."""
+        """Raise `SandboxLost` unless the sandbox answers and a shared disk has `wanted` bytes."""
         result = await self.sandbox.run("df --output=avail -B1 /", SECONDS, 4096)
         free = result.text.split()[-1:]
         if self._shares_disk and not result.exit_code and int(free[0]) < wanted:
             raise DiskFull("the sandbox's disk is nearly full")
 
     async def write(self, files: Mapping[str, bytes], then: str = "") -> None:
+        """Write files at their absolute paths, and run the script `then` in the same command."""
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
             for path, content in files.items():

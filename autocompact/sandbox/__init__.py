@@ -1,1 +1,1 @@
-"""Where a model's commands run."""
+"""Sandboxes, in which a model's commands run: Docker, bubblewrap and Apptainer."""

@@ -1,4 +1,4 @@
-"""The Apptainer back end, for clusters that offer nothing else. Changes live in memory."""
+"""The Apptainer back end, for clusters that offer nothing else. Changed files live in memory."""
 
 import os
 import shutil
@@ -18,10 +18,10 @@ _ISOLATION = (
     "--hostname sandbox --cwd /"
 ).split()
 _NO_NETWORK = "--net --network none --dns 127.0.0.1".split()
-# These obey the host's root user, whatever capabilities it has given up.
+# The host's root user can write to these even without capabilities, so they are made read-only.
 _KERNEL_CONTROLS = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"]
-# Apptainer's own --writable-tmpfs holds 64 MiB for a user, and cannot remove the image's folders.
-# These mounts are in a namespace of their own, and end with it.
+# We mount our own overlay, because Apptainer's --writable-tmpfs holds only 64 MiB for an ordinary
+# user and cannot remove the image's folders. The mounts end with their namespace.
 _OVERLAY = """
 mount -t tmpfs -o "size=$4" changes "$2"; cd "$2"; mkdir upper work root spool shm
 mount -t overlay changes -o "userxattr,lowerdir=$1,upperdir=upper,workdir=work" root
@@ -33,6 +33,7 @@ shift 4; exec "$@"
 def open_apptainer(
     environment: Environment, config: SandboxConfig
 ) -> AbstractAsyncContextManager[Sandbox]:
+    """Open a sandbox on the environment's root folder with Apptainer."""
     if not (program := shutil.which("apptainer")):
         raise UserError("apptainer is not on PATH: load its module, or install it from conda-forge")
     arguments = [program, "--silent", "exec", "--writable", *_ISOLATION]

@@ -1,7 +1,12 @@
 # shellcheck shell=bash disable=SC2154,SC2317
-# Process 1 of every sandbox: it cannot be killed or stopped from inside, and its end ends all the
-# rest. shell.py sets `token`, `crowd` and `enter`. A request is a line with the token and the
-# arguments of `run`, then the command, a NUL byte, and the command's input.
+# The attached shell, which runs the harness's commands in a built-in sandbox. It is process 1, so
+# nothing inside can kill or stop it, and all other processes end when it ends.
+#
+# shell.py sets `token` (it starts each request), `crowd` (the number of threads at which all other
+# processes are killed) and `enter` (shell code that runs before each command).
+# A request is a line with the token, a marker and the arguments of `run`, then the command, a NUL
+# byte, and the command's input. A reply is the output, then a line with the exit code, a flag for a
+# timeout, and the marker.
 [ $$ = 1 ] || exit
 export -n _SHELL
 locale=$LC_ALL LC_ALL=C
@@ -13,7 +18,8 @@ exec 2>/dev/null
 trap : HUP INT QUIT ILL TRAP ABRT BUS FPE USR1 SEGV USR2 PIPE TERM XCPU XFSZ VTALRM PROF SYS
 trap recover EXIT
 
-# bash gives up when it cannot fork, which the agent's own processes can bring about.
+# Kills all other processes and starts this script again. bash exits when it cannot fork, which
+# happens when the agent has used up the limit on processes.
 recover() {
   kill -KILL -1
   [ -z "$marker" ] || printf '\n137 0 %s' "$marker"
@@ -26,12 +32,13 @@ leave() {
   exit 0
 }
 
+# Kills all other processes if they leave too little room to start a command.
 make_room() {
   local threads=(/proc/[0-9]*/task/*)
   [ ${#threads[@]} -lt "$crowd" ] || kill -KILL -1
 }
 
-# Ends every process that is not among $1 and descends from none of them. Orphans are included.
+# Kills every process that is not listed in $1 and descends from none that is, orphans included.
 end_new_processes() {
   local entry pid ancestor stat doomed=()
   kill -STOP -1
@@ -49,13 +56,13 @@ end_new_processes() {
   kill -CONT -1
 }
 
-# Prints a file, less its middle if it is longer than twice $1.
+# Prints the file $2, without its middle if it is longer than twice $1 bytes.
 print_ends() {
   local text
   if [ ! -f "$2" ]; then
     return
   elif ! IFS= read -rd '' -n $(($1 < 16384 ? $1 + 1 : 16384)) text <"$2"; then
-    printf %s "$text" # Short and without a NUL, so no process is needed.
+    printf %s "$text" # The text is short and has no NUL, so bash can print it without a fork.
     return
   fi
   make_room
@@ -68,16 +75,17 @@ print_ends() {
   } <"$2"
 }
 
-# Waits until process $1 has copied all that its pipe holds. It then ends, or else it sleeps, as a
-# background job keeps the pipe open.
+# Waits until process $1 has copied all that its pipe holds. That process then ends, or it sleeps
+# if a background job keeps the pipe open.
 await_copy() {
   local state tries
   for ((tries = 0; tries < 5000; tries++)); do
     read -r _ _ state _ <"/proc/$1/stat" && [[ $state = [RD] ]] || return
-    read -rt 0.0002 _ # The harness sends nothing now, so this only sleeps.
+    read -rt 0.0002 _ # The harness sends nothing during a command, so this only sleeps.
   done
 }
 
+# Runs one command and prints the reply. Its timeout is `wait` seconds plus `seconds` whole ones.
 run() {
   local output=/.spool/$1 input_bytes=$2 seconds=$3 wait=$4 half=$5 piped=$6 command=$7
   local input=/dev/null timed_out=0 status="" file earlier pipe
@@ -91,9 +99,10 @@ run() {
     command -p head -c "$input_bytes" >"$input" || command="echo 'No space left on device'; exit 1"
   fi
   printf -v earlier ' %s ' /proc/[0-9]*
-  # The command writes to a file of its own, so a background child can neither stall it nor join
-  # the next one. Only the subshell holds the pipe, and sends the status through it, since `wait`
-  # now and then loses that of a quick subshell. A read that times out can lose a leading newline.
+  # Each command writes to a file of its own, so a background job can neither delay the reply nor
+  # write into the next one. The subshell sends the exit code through a pipe that only it holds,
+  # because `wait` sometimes loses the code of a quick subshell. Two newlines come first, because
+  # a read that times out can lose one.
   exec {pipe}< <(
     if ((piped)); then
       exec {log}> >(PATH=/usr/bin:/bin exec cat >"$output")

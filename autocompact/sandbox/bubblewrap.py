@@ -1,4 +1,4 @@
-"""The bubblewrap back end. Changes live in memory, so nothing is left to clean up."""
+"""The bubblewrap back end. Changed files live in memory, so nothing is left to clean up."""
 
 import shutil
 from contextlib import AbstractAsyncContextManager
@@ -16,7 +16,8 @@ _ISOLATION = (
     "--unshare-all --unshare-user --uid 0 --gid 0 --cap-drop ALL --hostname sandbox --as-pid-1 "
     "--die-with-parent --new-session --proc /proc --remount-ro /proc --dev /dev --chdir /"
 ).split()
-# bubblewrap's own --tmp-overlay has no size. This mount is in a namespace that ends with it.
+# We mount our own tmpfs, because bubblewrap's --tmp-overlay cannot be limited in size. The mount
+# ends with its namespace.
 _CHANGES = (
     'mount -t tmpfs -o "size=$2" changes "$1"; mkdir "$1/upper" "$1/work"; shift 2; exec "$@"'
 )
@@ -25,6 +26,7 @@ _CHANGES = (
 def open_bubblewrap(
     environment: Environment, config: SandboxConfig
 ) -> AbstractAsyncContextManager[Sandbox]:
+    """Open a sandbox on the environment's root folder with bubblewrap."""
     arguments = [*_with_root(environment, str(file_bytes(config))), *_ISOLATION]
     arguments += ["--size", str(shared_memory_bytes(config)), "--tmpfs", "/dev/shm"]
     arguments += ["--remount-ro", "/dev", *["--share-net"] * environment.network]
@@ -45,7 +47,7 @@ def _program() -> str:
 
 def _with_root(environment: Environment, size: str) -> list[str]:
     """Return the command's start, up to the options that make the root folder."""
-    if environment.bare:  # It needs no overlay, which came with version 0.11.
+    if environment.bare:  # A bare root needs no overlay, so it also works before version 0.11.
         return [_program(), "--size", size, "--tmpfs", "/", *_copy_of(Path(environment.root))]
     if environment.writable:
         return [_program(), "--bind", environment.root, "/"]
@@ -56,6 +58,7 @@ def _with_root(environment: Environment, size: str) -> list[str]:
 
 @cache
 def _copy_of(root: Path) -> list[str]:
+    """Return the options that recreate a bare root's links and empty folders."""
     arguments = []
     for path in sorted(root.iterdir()):
         kind = ["--symlink", str(path.readlink())] if path.is_symlink() else ["--dir"]

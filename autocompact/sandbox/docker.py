@@ -28,12 +28,13 @@ _SNAPSHOTS = "autocompact/snapshot"
 _API_SECONDS = 600
 _REMOVAL_TRIES = 16
 _DROPPED_CAPABILITIES = ["NET_RAW", "MKNOD", "AUDIT_WRITE", "SETFCAP", "SETPCAP", "SYS_CHROOT"]
-# When memory runs out, the kernel should take the command and not the attached shell.
+# When memory runs out, the kernel should kill the command and not the attached shell.
 _LIMITS = "echo 1000 >/proc/self/oom_score_adj"
 
 
 @contextmanager
 def daemon_errors() -> Iterator[None]:
+    """Turn any failure to talk to the daemon into an `InfrastructureError`."""
     try:
         yield
     except (DockerException, OSError, HTTPError) as error:
@@ -42,14 +43,17 @@ def daemon_errors() -> Iterator[None]:
 
 @cache
 def daemon() -> tuple[Any, dict[str, Any]]:
-    """The API of the daemon that DOCKER_HOST names, and what it says of itself."""
+    """Return the API client of the daemon that DOCKER_HOST names, and its `docker info`."""
     api = docker.from_env(timeout=_API_SECONDS, max_pool_size=256).api
     reap(api)
     return api, api.info()
 
 
 def reap(api: Any) -> None:
-    """A job that was killed between a container's creation and its start leaves it behind."""
+    """Remove the containers and snapshots that ended jobs have left behind.
+
+    A container is left when its job is killed between creating and starting it.
+    """
     for container in api.containers(all=True, filters={"label": LABEL}):
         unstarted = container["State"] == "created"
         forgotten = unstarted and container["Created"] < time.time() - 6 * _API_SECONDS
@@ -61,23 +65,25 @@ def reap(api: Any) -> None:
 
 
 def snapshot_name() -> str:
+    """Return a new name for the image of a saved container, marked with its owner."""
     return f"{_SNAPSHOTS}:{owner()}.{secrets.token_hex(8)}"
 
 
 def remove_snapshot(name: str, api: Any = None) -> None:
-    """One that stays is removed by the next job."""
+    """Remove a snapshot if possible. Otherwise the next job removes it."""
     with suppress(DockerException, OSError, HTTPError):
         (api or daemon()[0]).remove_image(name, force=True)
 
 
 def _remove(api: Any, name: str) -> None:
+    """Remove a container, retrying for a while, and warn if it stays."""
     for attempt in range(_REMOVAL_TRIES):
         try:
             api.remove_container(name, force=True, v=True)
             return
         except NotFound:
             return
-        except (DockerException, OSError) as error:  # Such as a removal that is under way.
+        except (DockerException, OSError) as error:  # A removal may be under way already.
             cause = error
             if attempt >= 2 and not isinstance(error, DockerException):
                 break  # The daemon is down, and the episode is waiting to move to another node.
@@ -86,7 +92,11 @@ def _remove(api: Any, name: str) -> None:
 
 
 class Container(AttachedShell):
-    """All calls run in order on one thread, so a removal cannot overtake a slow creation."""
+    """A sandbox that is a Docker container, and also the channel to its attached shell.
+
+    All calls to the daemon run in order on one thread, so a removal cannot overtake a slow
+    creation.
+    """
 
     def __init__(self, environment: Environment, config: SandboxConfig) -> None:
         super().__init__(self, environment, config, _LIMITS)
@@ -96,24 +106,29 @@ class Container(AttachedShell):
         self._socket: Any = None
 
     async def start(self, environment: Environment, config: SandboxConfig) -> None:
+        """Create the container, attach to it, and start it."""
         with daemon_errors():
             await self._call(self._start, environment, config)
 
     async def send(self, data: bytes) -> None:
+        """Write to the container's standard input."""
         await self._call(self._socket.sendall, data)
 
     async def receive(self) -> bytes:
+        """Return the next frame of the container's output."""
         return await self._call(self._read_frame)
 
     async def save(self, image: str) -> None:
+        """Store the container's files as an image with this name."""
         with daemon_errors():
             commit = partial(self._api.commit, changes=f'LABEL {LABEL}=""')
             await self._call(commit, self._name, *image.split(":"))
 
     async def close(self) -> None:
+        """Remove the container, even if the caller is cancelled meanwhile."""
         if self._socket:
             with suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)  # Frees the thread if it is reading.
+                self._socket.shutdown(socket.SHUT_RDWR)  # This frees the thread if it is reading.
         closing = self._call(self._close)
         self._thread.shutdown(wait=False)
         await asyncio.shield(closing)
@@ -140,7 +155,7 @@ class Container(AttachedShell):
             mounts=[Mount(str(p), str(p), "bind", read_only=True) for p in environment.read_only],
             log_config={"type": "none"},
         )
-        # Input closes with our one connection, which ends the shell and removes the container.
+        # When our connection closes, the shell's input ends, and Docker removes the container.
         self._api.create_container(
             environment.root,
             name=self._name,
@@ -164,25 +179,26 @@ class Container(AttachedShell):
 
     def _close(self) -> None:
         if self._socket:
-            # Left open over a closed socket, the response prints a traceback when it is collected.
+            # A response that outlives its socket prints a traceback when it is garbage-collected.
             self._attached._response.close()
             self._socket.close()
         if self._api:
             _remove(self._api, self._name)
 
     def _read_frame(self) -> bytes:
-        """Eight bytes that end in its size come before each piece of output."""
+        """Read one frame of output. Its header has eight bytes, of which four give its size."""
         return self._read(int.from_bytes(self._read(8)[4:]))
 
     def _read(self, size: int) -> bytes:
         data = b""
-        while len(data) < size and (piece := self._socket.recv(size - len(data))):
-            data += piece
+        while len(data) < size and (chunk := self._socket.recv(size - len(data))):
+            data += chunk
         return data
 
 
 @asynccontextmanager
 async def open_docker(environment: Environment, config: SandboxConfig) -> AsyncIterator[Container]:
+    """Open a sandbox on the environment's image with Docker."""
     container = Container(environment, config)
     try:
         await container.start(environment, config)

@@ -1,4 +1,4 @@
-"""Limits on CPUs, memory and processes for back ends with no daemon, and so with no privileges."""
+"""Limits on CPUs, memory and processes for bubblewrap and Apptainer, which have no daemon."""
 
 import asyncio
 import itertools
@@ -16,8 +16,8 @@ from autocompact.config import SandboxConfig
 from autocompact.sandbox.base import is_abandoned, owner
 
 _POLL_SECONDS = 0.25
-_MEMORY_WAIT_SECONDS = 120  # Then it starts anyway, as no sandbox may be the cause.
-_LAUNCHER_THREADS = 64  # Apptainer's own are in the group too.
+_MEMORY_WAIT_SECONDS = 120  # After this a sandbox starts anyway, as other programs may hold memory.
+_LAUNCHER_THREADS = 64  # Apptainer's own threads count towards the group's limit too.
 _PREFIX = "autocompact."
 _numbers = itertools.count()
 
@@ -37,7 +37,7 @@ async def wait_for_memory(wanted: int) -> None:
 
 @contextmanager
 def some_cpus(count: int) -> Iterator[None]:
-    """What this thread starts meanwhile inherits a few of its CPUs."""
+    """Confine the processes that this thread starts in the block to `count` random CPUs."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, random.SystemRandom().sample(sorted(allowed), min(count, len(allowed))))
     try:
@@ -48,7 +48,10 @@ def some_cpus(count: int) -> Iterator[None]:
 
 @cache
 def _our_group() -> Path | None:
-    """Our control group for process counts (version 1), cleared of what killed jobs left in it."""
+    """Return our version 1 control group for process counts, if we may write to it.
+
+    The groups that killed jobs have left in it are removed.
+    """
     found = re.search(r"^\d+:pids:(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
     if os.geteuid() or not found:
         return None
@@ -62,7 +65,10 @@ def _our_group() -> Path | None:
 
 @asynccontextmanager
 async def process_group(processes: int) -> AsyncIterator[Path | None]:
-    """A control group for root, whom the kernel exempts from `ulimit -u`."""
+    """Make a control group that limits the number of processes, or give None if we cannot.
+
+    Only root needs one, because the kernel exempts root from `ulimit -u`.
+    """
     if not (parent := _our_group()):
         yield None
         return
@@ -80,14 +86,14 @@ async def process_group(processes: int) -> AsyncIterator[Path | None]:
 
 
 async def watch(launcher: int, config: SandboxConfig, files_in_memory: bool) -> None:
-    """Kills the agent's processes when they are too many, or outgrow the sandbox's memory."""
+    """Kill the agent's processes whenever they exceed the limit on processes or on memory."""
     shell, stored = None, 0
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         with suppress(OSError):
             shell = shell or next(filter(_is_first, _descendants(launcher)), None)
-            if not shell or not _read(shell, f"task/{shell}/children"):  # Mostly so, and quick.
-                continue
+            if not shell or not _read(shell, f"task/{shell}/children"):
+                continue  # The sandbox is idle, which is the usual case and quick to see.
             processes = list(_descendants(shell))
             places = ("/", "/dev", "/dev/shm") if files_in_memory else ()
             paths = (f"/proc/{shell}/root{place}" for place in places)
@@ -99,7 +105,7 @@ async def watch(launcher: int, config: SandboxConfig, files_in_memory: bool) -> 
             room = room if stored > before else max(room, config.memory_bytes // 8)
             if _total(processes, "status", "Threads") > config.processes or (
                 _total(processes, "status", "RssAnon") << 10 > room
-                # Forks share pages, which only this slower count divides among them.
+                # Forked processes share pages, and only this slower count avoids counting twice.
                 and _total(processes, "smaps_rollup", "Pss") << 10 > room
             ):
                 _kill(processes, spared_group=os.getpgid(shell))
@@ -110,7 +116,7 @@ def _read(pid: int, name: str) -> str:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.readall().decode(errors="replace")
     except OSError:
-        return ""  # It has just ended.
+        return ""  # The process has just ended.
 
 
 def _descendants(pid: int) -> Iterator[int]:
@@ -125,10 +131,12 @@ def _descendants(pid: int) -> Iterator[int]:
 
 
 def _is_first(pid: int) -> bool:
+    """Return whether this is process 1 of a PID namespace, and so the attached shell."""
     return bool(re.search(r"^NSpid:.*\d\t1$", _read(pid, "status"), re.MULTILINE))
 
 
 def _total(processes: list[int], file: str, field: str) -> int:
+    """Return the sum of one field of a /proc file over the processes."""
     found = (re.search(rf"^{field}:\s+(\d+)", _read(pid, file), re.MULTILINE) for pid in processes)
     return sum(int(match[1]) for match in found if match)
 
@@ -137,4 +145,4 @@ def _kill(processes: list[int], spared_group: int) -> None:
     for pid in processes:
         with suppress(OSError):
             if (group := os.getpgid(pid)) != spared_group:
-                os.killpg(group, signal.SIGKILL)  # Unlike a loop, this outruns their forking.
+                os.killpg(group, signal.SIGKILL)  # Killing one by one would lose to a fork bomb.

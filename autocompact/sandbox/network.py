@@ -1,4 +1,4 @@
-"""A network for a sandbox with no daemon. It does not reach the host's loopback."""
+"""A network for bubblewrap and Apptainer, through slirp4netns, without the host's loopback."""
 
 import asyncio
 import os
@@ -12,13 +12,14 @@ from pathlib import Path
 from autocompact.errors import InfrastructureError, UserError
 from autocompact.sandbox.base import Sandbox, shell
 
-# The launcher says when it has a network namespace, and waits until that is connected.
+# The launcher prints a line once it has a network namespace, and waits until that is connected.
 LAUNCHER = ["unshare", "-Urn", "sh", "-c", 'echo; read -r _ && exec "$@"', "sh"]
 _OPTIONS = ["--configure", "--disable-host-loopback", "--mtu=65520"]
-RESOLVER = "10.0.2.3"  # slirp4netns answers there.
+RESOLVER = "10.0.2.3"  # slirp4netns answers DNS queries at this address.
 
 
 def find_slirp4netns() -> str:
+    """Return the path of slirp4netns, or raise `UserError` if it is not installed."""
     if not (program := shutil.which("slirp4netns")):
         raise UserError(
             "a sandbox with a network needs slirp4netns: `apt-get install slirp4netns` installs it"
@@ -28,7 +29,7 @@ def find_slirp4netns() -> str:
 
 @asynccontextmanager
 async def connected(launcher: int) -> AsyncIterator[None]:
-    """Connect the namespace of that process, until the block or this process ends."""
+    """Connect the launcher's network namespace until the block or this process ends."""
     wait, ready = os.pipe()
     command = [
         find_slirp4netns(),
@@ -59,7 +60,7 @@ async def connected(launcher: int) -> AsyncIterator[None]:
 
 
 async def resolve_names(sandbox: Sandbox) -> None:
-    """Let the sandbox find the machines that the host finds."""
+    """Set up the sandbox's resolver and /etc/hosts, so that it finds what the host finds."""
     hosts = Path("/etc/hosts").read_text(errors="replace")
     others = re.findall(r"^(?!127\.)\d+\.[^#\n]*", hosts, re.MULTILINE)
     script = shell(

@@ -1,4 +1,4 @@
-"""A sandbox that is a child process of ours: what bubblewrap and Apptainer share."""
+"""Sandboxes that run as a child process, as those of bubblewrap and Apptainer do."""
 
 import asyncio
 import os
@@ -22,6 +22,8 @@ _VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
 
 
 class _Socket:
+    """The channel to an attached shell, over one end of a socket pair."""
+
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self._end, self._loop = end, asyncio.get_running_loop()
@@ -33,7 +35,7 @@ class _Socket:
         return await self._loop.sock_recv(self._end, 1 << 16)
 
     async def hang_up(self) -> None:
-        """Lets the shell end by itself, so that its parent reaps it and no orphan is left."""
+        """Let the shell end by itself, so that its parent reaps it and no orphan is left."""
         with suppress(OSError):
             self._end.shutdown(socket.SHUT_WR)
             async with asyncio.timeout(_ENDING_SECONDS):
@@ -45,7 +47,10 @@ class _Socket:
 async def open_process(
     arguments: list[str], environment: Environment, config: SandboxConfig
 ) -> AsyncIterator[Sandbox]:
-    """The sandbox ends when its socket closes, so also when this process is killed."""
+    """Run the command that starts a sandbox, and attach to its shell.
+
+    The sandbox ends when its socket closes, so it also ends when this process is killed.
+    """
     if environment.network:
         arguments = [*network.LAUNCHER, *arguments]
     # Unlike a pipe, a socket cannot be reopened through /proc by the agent's commands.
@@ -76,14 +81,17 @@ async def open_process(
 
 
 def _default_signals() -> list[str]:
-    """Under `nohup` or `&` some are ignored, and a task's tests must not inherit that."""
+    """Return a command prefix that restores ignored signals, if any are ignored.
+
+    `nohup` and `&` make a process ignore some, and a task's tests must not inherit that.
+    """
     inherited = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
     return _resetter() if signal.SIG_IGN in map(signal.getsignal, inherited) else []
 
 
 @cache
 def _resetter() -> list[str]:
-    command = ["env", "--default-signal"]  # From coreutils 8.31 on.
+    command = ["env", "--default-signal"]  # This needs coreutils 8.31 or later.
     return [] if subprocess.run([*command, "true"], capture_output=True).returncode else command
 
 
