@@ -14,6 +14,7 @@ from autocompact.config import Config, GrpoConfig
 from autocompact.episode import Episode
 from autocompact.errors import UserError
 from autocompact.records import folder
+from autocompact.records.journal import read_episode
 from autocompact.rl.batch import Sample
 from autocompact.rl.metrics import trained_groups
 from autocompact.rl.rewards import Reward, load_shaping, reward_of
@@ -35,7 +36,8 @@ class Run:
 
     def __init__(self, path: str | PathLike[str], description: str | None = None) -> None:
         self.path = Path(path).expanduser().absolute()  # The run folder.
-        self._manifest, self._description = folder.read_manifest(self.path), description
+        self._description = description
+        folder.read_manifest(self.path)  # This refuses a folder that holds no run.
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -50,12 +52,12 @@ class Run:
     @property
     def config(self) -> Config:
         """The settings with which the job last ran."""
-        return self._manifest.settings()
+        return folder.read_manifest(self.path).settings()
 
     @property
     def arms(self) -> list[str]:
         """The names of its arms. A training job has one, "train"."""
-        return list(self._manifest.identity)
+        return list(folder.read_manifest(self.path).identity)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -84,21 +86,21 @@ class Run:
         A GRPO run gives the groups that it trained on, with the rewards that they had. In any
         other run, a group is an arm's repeats of one task. `reward` replaces `grpo.reward`.
         """
+        manifest, updates = folder.read_manifest(self.path), trained_groups(self.metrics)
+        trained = {f"{folder.TRAINING}/{n:07d}": rewards for n, (_, rewards) in updates.items()}
         for name in [self._checked(arm)] if arm else self.arms:
-            config, trained = self._manifest.settings(name), trained_groups(self.metrics)
+            config = manifest.settings(name)
             config.grpo.reward = None  # Its values are stored, so its code need not be run.
             shaping = [*load_shaping(config.grpo, config), *filter(None, [reward])]
-            ids = (f"{name}/{path.stem}" for path in folder.journal_paths(self.path, name))
-            for key, members in _grouped((each, each) for each in ids).items():
-                stored = None
-                if name == folder.TRAINING:
-                    if (number := int(key.partition("/")[2])) not in trained:
-                        continue
-                    stored = None if reward else trained[number][1]
-                group = [*map(self.episode, members)]
-                rewards = [
-                    stored[e.start.member] if stored else reward_of(e, shaping) for e in group
-                ]
+            named = ((f"{name}/{p.stem}", p) for p in folder.journal_paths(self.path, name))
+            for key, paths in _grouped(named).items():
+                if config.job == "grpo" and name == folder.TRAINING and key not in trained:
+                    continue
+                group = [episode for path in paths if (episode := read_episode(path))]
+                if not reward and (stored := trained.get(key)):
+                    rewards = [stored[episode.start.member] for episode in group]
+                else:
+                    rewards = [reward_of(episode, shaping) for episode in group]
                 yield from _samples(group, rewards, config.grpo)
 
     def describe(self) -> str:
@@ -217,7 +219,7 @@ def _as_words(overrides: Sequence[Override]) -> Iterator[list[str]]:
             raise UserError(f"{key} cannot be a {type(value).__name__}: objects go in {keys}")
         return names.enter_context(plugins.named(value))
 
-    with ExitStack() as names:
+    with plugins.pinned(), ExitStack() as names:
         words = []
         for override in overrides:
             if isinstance(override, str):

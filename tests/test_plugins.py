@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import pytest
 from own_parts import PARTS
@@ -234,6 +235,19 @@ def test_a_run_is_not_resumed_with_a_changed_or_a_new_part(key, tmp_path, try_on
     for out in ("plain", "own"):
         with pytest.raises(UserError, match=f"cannot be resumed .*{key} was"):
             try_one({"out": tmp_path / out, "limits.steps": 1} | own)
+
+
+def test_an_edit_to_the_file_does_not_reach_a_running_job(tmp_path, serve):
+    def edit_it(path, body):
+        mine.write_text(mine.read_text().replace("Write the word", "Edited"))
+        return 200, chat_response(SUBMIT)
+
+    (mine := tmp_path / "mine.py").write_text(Path(OWN).read_text())
+    policy = {"backend": "chat", "model": "m", "url": serve(edit_it)}
+    given = {"policy": policy, "tasks.source": [TASK], "agent.tools": [f"{mine}:Stamp"]}
+    for out, words in [("first", "Write the word"), ("second", "Edited")]:
+        run = autocompact.run("evaluate", given, "arms={a: {}, b: {}}", {"out": tmp_path / out})
+        assert [words in str(episode.start.tools) for episode in run.episodes()] == [True, True]
 
 
 @dataclass

@@ -95,7 +95,7 @@ class Strategy:
     tools: Sequence[ContextTool] = ()  # Further tools with which the model manages its context.
 
     def __init__(self, config: ContextConfig) -> None:
-        self.config = config
+        self.config = config  # The recipe's `context` keys. Your own settings are in its `options`.
         self.keep_turns = config.keep_turns  # So many turns are carried beside a summary.
         self.backstop = config.window  # A summary is forced at this size.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from autocompact.config import EVALUATION, Mode, RolloutConfig
 from autocompact.environments.sandboxes import Sandboxes
@@ -45,7 +45,7 @@ class Grading:
         self._own, seconds = load_grader(config), config.limits.test_seconds
         self._tests = HiddenTests(sandboxes, seconds, mode, self.key, show_log)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        limits = replace(config.sandbox, backend=plugins.fingerprint(config.sandbox.backend))
+        limits = asdict(config.sandbox) | {"backend": plugins.fingerprint(config.sandbox.backend)}
         own = config.grader and plugins.fingerprint(config.grader)
         self._rules = FORMAT_VERSION, _RULES, SANITIZE_VERSION, limits, seconds, mode.network, own
 

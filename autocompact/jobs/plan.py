@@ -79,7 +79,7 @@ def _learner(config: Config, shape: Shape) -> list[str]:
     return [
         f"Learner: {cluster.learner_nodes} x {cluster.learner_gpus} GPUs. Each needs "
         f"{memory.gpu / GIB:.0f} of {cluster.gpu_memory_gb:g} GiB: {memory.state / GIB:.0f} for "
-        f"its shard, and {memory.activations / GIB:.0f} for a row of {tokens} tokens. Each node "
+        f"its shard, and {memory.activations / GIB:.0f} for a sample of {tokens} tokens. Each node "
         f"needs {memory.host / GIB:.0f} GiB of host memory.",
         f"Checkpoints: {(kept + 1) * memory.checkpoint / GIB:.1f} GiB in `out`, for {kept} kept "
         "and one being written.",

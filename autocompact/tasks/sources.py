@@ -69,7 +69,7 @@ def find_source(name: str) -> Source:
 
     A hub data set gets the bundled definition of that data set, if there is one.
     """
-    if plugins.is_plugin(name):
+    if plugins.is_plugin(name) and not Path(name).is_file():
         return Source(None, None, name)
     is_file = name.lower().endswith(_FILE_SUFFIXES) or Path(name).is_file()
     if not is_file and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):

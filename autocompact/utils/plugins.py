@@ -25,6 +25,8 @@ _OBJECT = "<object"
 _numbers = itertools.count(1)
 _objects: dict[str, object] = {}
 _received: dict[str, tuple[str, str]] = {}  # On a Ray worker: the driver's files, by their names.
+_texts: dict[Path, str] = {}  # The files that running jobs have read.
+_jobs: set[object] = set()
 
 
 def is_plugin(name: str) -> bool:
@@ -80,6 +82,18 @@ def named(thing: object) -> Iterator[str]:
         del _objects[name]
 
 
+@contextmanager
+def pinned() -> Iterator[None]:
+    """Read each file only once in this block, so that an edit cannot change a running job."""
+    _jobs.add(job := object())
+    try:
+        yield
+    finally:
+        _jobs.remove(job)
+        if not _jobs:
+            _texts.clear()
+
+
 def fingerprint(name: str) -> str:
     """Describe a plug-in by its content, so that a run is not resumed with a changed one."""
     if name in _objects:
@@ -115,7 +129,10 @@ def _file(name: str) -> tuple[str, str] | None:
     if name in _received or not source.endswith(".py"):
         return _received.get(name)
     path = Path(source).expanduser().absolute()
-    return str(path), read_text(path)
+    text = _texts.get(path) or read_text(path)
+    if _jobs:
+        _texts[path] = text
+    return str(path), text
 
 
 @cache
