@@ -29,7 +29,7 @@ from autocompact.grading.grader import Grading
 from autocompact.models.load import load_policy
 from autocompact.rollout.runner import Attempt, Runner
 from autocompact.tasks.rows import task_from_row
-from autocompact.tasks.task import Task
+from autocompact.tasks.task import SourceRelease, Task
 from autocompact.utils.files import read_rows
 from benchmarks import Line, line
 from benchmarks.endpoint import Script, serving, statement
@@ -56,7 +56,9 @@ def measure(cases: Sequence[str]) -> Iterator[Line]:
 
 def _build(started: Daemon, project: str, folder: Path) -> list[str]:
     names = [row["instance_id"] for _, row in read_rows(shared("tasks/local.jsonl"))]
-    source = host_parts(local_task(next(n for n in names if n.startswith(project))).repository).tree
+    repository = local_task(next(name for name in names if name.startswith(project))).repository
+    assert isinstance(repository, SourceRelease)
+    source = host_parts(repository).tree
     assert source
     tree = shutil.copytree(source, folder / "image/tree", symlinks=True)
     commit = run_step(f"git init -q; git add -Af; {GIT} commit -qm base")

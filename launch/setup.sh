@@ -27,7 +27,8 @@ fi
 stamp=.venv/.installed-$extra
 python=${PYTHON:-$(cat .python-version)}
 wanted=$(cat pyproject.toml launch/setup.sh - <<<"$python" | sha256sum)
-[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || exit 0
+# The `dev` extra includes every other.
+! grep -qsxF "$wanted" "$stamp" .venv/.installed-dev || exit 0
 
 # uv downloads a missing Python from GitHub. Many clusters reach only package mirrors, so
 # conda-forge is the second source.
