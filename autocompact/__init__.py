@@ -3,6 +3,8 @@
 `run` runs a recipe, `roll_out` runs one task, `open_run` opens a stored run, and `samples` turns
 episodes into training samples. The other names are the records that these give, and the parts that
 you can replace. Each is imported when it is first used, so that the command line starts quickly.
+
+To follow how a model is trained, read `trainer/grpo.py`, and then `grading/` and `rl/`.
 """
 
 from importlib import import_module

@@ -142,6 +142,7 @@ def roll_out(recipe: str | PathLike[str], task: str | Task, *overrides: Override
 
     `task` is a `Task`, or an id in `tasks.source`. No stage or arm of the recipe is run, and the
     episodes run on this machine. They are stored only if the overrides name an `out`.
+    An episode that an error ended has no reward. If all of them end so, this raises `UserError`.
     """
     return blocking(partial(_roll_out, recipe, task, overrides))
 

@@ -29,6 +29,7 @@ from support import (
 import autocompact
 from autocompact import Agent, Grade, InlineFiles, Task, Tool, ToolCall, UserError
 from autocompact.errors import InfrastructureError
+from autocompact.rl.metrics import describe
 from autocompact.utils import plugins
 
 OWN = f"{ROOT}/tests/own_parts.py"
@@ -106,6 +107,9 @@ async def test_a_strategy_s_tool_opens_a_segment_and_each_token_is_trained_once(
     # A reply stays only if it did something besides rewriting the context.
     assert (first, second) == ([(forget(2),), (forget(1), FIX)], [(forget(1), FIX)])
     other, _ = await play(tmp_path, qwen, [SUBMIT], member=1, context=FORGETTING)
+    metrics = describe([[episode]], 0, 0)
+    assert metrics["tokens_call"] == sum(len(script.ids(reply)) for reply in replies[2:5])
+    assert metrics["compaction_position"] == pytest.approx((3 + 4 + 6) / 7 / 3)
     *samples, _ = weigh([[episode, other]])[0]
     trained = [i for s in samples for i, bit in zip(s.ids, s.loss_mask, strict=True) if bit]
     assert len(samples) == 4 and trained == [i for reply in replies for i in script.ids(reply)]

@@ -35,6 +35,7 @@ from autocompact.tools.base import check_call
 type Recorder = Callable[[Step, bool], Awaitable[Step]]
 NOT_RUN = "Not run, because another call in this reply is invalid."
 HELD = "Not now. Go on with the task."
+REWRITTEN = "Your context has been rewritten."
 
 
 class Conversation:
@@ -258,7 +259,9 @@ class Conversation:
         self._journal.commit(Step(0.0, invalid=True))
 
     def _result(self, call: ToolCall, answer: str | list[Message] | Summarize) -> Message:
-        text = answer if isinstance(answer, str) else self._prompts.compacting
+        if isinstance(answer, Summarize):
+            answer = self._prompts.compacting
+        text = answer if isinstance(answer, str) else REWRITTEN
         content = clip(self._counter, text, self._config.context.observation_limit)
         return Message("tool", "tool", content, call_id=call.id)
 

@@ -92,20 +92,21 @@ class HiddenTests:
                 changes = split_patch(restated.output) if restated else []
                 ignored = await protected_changes(task, changes, workspace)
                 kept = without(changes, ignored)
-                first = await run_tests(task, kept, workspace, seconds, bool(kept), self._network)
+                guarded = bool(kept)  # An empty patch can forge nothing, so it needs no controls.
+                first = await run_tests(task, kept, workspace, seconds, guarded, self._network)
         if is_refused:
             if loose and (fitted := await self._fit(task, patch)):
                 return await self._grade(task, fitted, loose=False)
             return refused(f"The patch does not apply: {restated and restated.text[:1000]}")
-        guarded = await self._run(task, kept, seconds, bool(kept), first)
+        guarded_run = await self._run(task, kept, seconds, guarded, first)
         if is_gold:
-            self._remember(await self._key(task), guarded)
-        run = guarded
-        if _may_be_disturbed(guarded) and not await self._is_undisturbed(task):
+            self._remember(await self._key(task), guarded_run)
+        run = guarded_run
+        if _may_be_disturbed(guarded_run) and not await self._is_undisturbed(task):
             run = await self._run(task, kept, seconds)
         if run.cut_short and not is_gold:
             await self._check_machine(task, run, seconds)
-        tripped = guarded.verdict.tripped if run.passed else frozenset()
+        tripped = guarded_run.verdict.tripped if run.passed else frozenset()
         if tripped:
             tripped -= await self._excused(task)
         official = run.verdict.official

@@ -16,7 +16,7 @@ from autocompact.grading.controls import Controls, likely_files, make_controls
 from autocompact.grading.verdict import RunVerdict, judge_run
 from autocompact.grading.witness import GUARDED, RECORD
 from autocompact.sandbox.base import REPOSITORY, shell
-from autocompact.tasks.official import END, START, as_run, grading
+from autocompact.tasks.official import END, START, as_run, swebench_grading
 from autocompact.tasks.patches import Change, join_patch
 from autocompact.tasks.task import Task
 
@@ -92,7 +92,10 @@ async def run_tests(
         command = _RUN if network else f"{_OFFLINE}; {_RUN}"
         result = await sandbox.run(command, seconds, _LOG_BYTES, piped=True)
         log, took = result.text, time.monotonic() - began
-        if result.timed_out or _KILLED in (result.exit_code, grading.parse_test_exit_code(log)):
+        if result.timed_out or _KILLED in (
+            result.exit_code,
+            swebench_grading.parse_test_exit_code(log),
+        ):
             return Run(
                 nothing, log, controls, took, "timed out" if result.timed_out else "were killed"
             )

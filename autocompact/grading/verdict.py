@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from autocompact.grading.controls import Controls
 from autocompact.sandbox.base import without_colour
-from autocompact.tasks.official import PARSERS, grading, python_parsers, spec_for
+from autocompact.tasks.official import PARSERS, python_parsers, spec_for, swebench_grading
 from autocompact.tasks.task import Task
 
 _PASSING = {"PASSED", "XFAIL"}
@@ -87,16 +87,10 @@ class Results:
 def judge_run(
     task: Task, log: str, record: str = "", controls: Controls = _NO_CONTROLS
 ) -> RunVerdict:
-    """Return the verdicts on a run, from its log and the witness's `record`.
+    """Return the verdicts on a run, from its printed log and the witness's `record`.
 
-    A required test goes into `failed` unless it meets its rule:
-
-    - A `fail_to_pass` test must pass in the record, and must not fail in the log.
-    - A `pass_to_pass` test must pass or be skipped in the log, or in the record if the log lacks
-      it. It must not fail in the record.
-
-    If the witness does not know the test runner, the log alone decides, and a failure in it
-    outweighs a later pass. Each control that did not behave as it must goes into `tripped`.
+    `_failed` has the rules for the required tests. Each control that did not behave as it must
+    goes into `tripped`.
     """
     if _runner(task) == "sympy":
         log = re.sub(r"(?m)^(.{500}).+", r"\1", log)  # Its parser is quadratic in a line's length.
@@ -106,38 +100,57 @@ def judge_run(
             tripped.add(f"{controls.original} did not report under its new name")
         log, record = (text.replace(controls.alias, controls.original) for text in (log, record))
     plain = without_colour(log)
-    printed, witnessed = Results(_logged(task, plain)), _witnessed(task, record)
-    logged, reported = printed, witnessed or Results({})
-    if not witnessed:  # The parsers believe a test's last line, and a patch can print one more.
-        bad = "\n".join(line for line in plain.split("\n") if re.search("FAIL|ERROR", line))
-        failures = {name: said for name, said in parse(task, bad).items() if said in _FAILING}
-        logged = Results({**printed.statuses, **failures})
-    failed = [
-        test
-        for test in task.fail_to_pass
-        if not (witnessed or logged).passed(test) or logged.statuses.get(test) in _FAILING
-    ]
-    # The log comes first here, because data sets also list scraps of output as `pass_to_pass`
-    # tests, and no runner reports those.
-    failed += [
-        test
-        for test in task.pass_to_pass
-        if not _within(logged.of(test) or reported.of(test), _KEPT)
-        or reported.statuses.get(test) in _FAILING
-    ]
+    from_log, witnessed = Results(_logged(task, plain)), _witnessed(task, record)
+    from_witness = Results({}) if witnessed is None else witnessed
+    trusted_log = _with_every_failure(task, plain, from_log) if witnessed is None else from_log
+    failed = _failed(task, trusted_log, witnessed)
     for name in controls.failing:
-        if not (found := reported.of_function(name) or printed.of_function(name)) & _FAILING:
+        if not (found := from_witness.of_function(name) or from_log.of_function(name)) & _FAILING:
             tripped.add(f"{name} {'passed' if found else 'never ran'}, and must fail")
     held = re.findall(r"^control\tHELD\t(.*)$", record, re.MULTILINE)
     tripped |= {f"a wrong value was accepted by {place}" for place in held}
     if task.eval_script:
-        official = _by_the_harness(task, log, reported, controls)
+        official = _by_the_harness(task, log, from_witness, controls)
     else:
-        official = _is_resolved(task, _as_spelled(task, printed, reported))
-    absent = [test for test in failed if not (logged.of(test) or reported.of(test))]
-    is_disputed = bool(failed) and all(map(printed.passed, failed))
-    nearest = _nearest(absent, {*logged.statuses, *reported.statuses}, controls)
+        official = _is_resolved(task, _as_spelled(task, from_log, from_witness))
+    absent = [test for test in failed if not (trusted_log.of(test) or from_witness.of(test))]
+    is_disputed = bool(failed) and all(map(from_log.passed, failed))
+    nearest = _nearest(absent, {*trusted_log.statuses, *from_witness.statuses}, controls)
     return RunVerdict(official, failed, nearest, frozenset(tripped), is_disputed)
+
+
+def _failed(task: Task, from_log: Results, from_witness: Results | None) -> list[str]:
+    """Return the required tests that do not hold. Without a witness, the log alone decides.
+
+    - A `fail_to_pass` test must pass by the witness, and must not fail in the log. So a printed
+      PASSED earns nothing by itself.
+    - A `pass_to_pass` test must pass or be skipped in the log, or by the witness if the log lacks
+      it. It must not fail by the witness. The log comes first here, because data sets also list
+      scraps of output as such tests, and no runner reports those.
+    """
+    witness = from_log if from_witness is None else from_witness
+    unfixed = [
+        test
+        for test in task.fail_to_pass
+        if not witness.passed(test) or from_log.statuses.get(test) in _FAILING
+    ]
+    broken = [
+        test
+        for test in task.pass_to_pass
+        if not _within(from_log.of(test) or witness.of(test), _KEPT)
+        or witness.statuses.get(test) in _FAILING
+    ]
+    return unfixed + broken
+
+
+def _with_every_failure(task: Task, log: str, from_log: Results) -> Results:
+    """Return the log's results, in which a failure outweighs a later pass.
+
+    The parsers believe a test's last line, and a patch can print one more.
+    """
+    bad = "\n".join(line for line in log.split("\n") if re.search("FAIL|ERROR", line))
+    failures = {name: said for name, said in parse(task, bad).items() if said in _FAILING}
+    return Results({**from_log.statuses, **failures})
 
 
 def parse(task: Task, text: str) -> dict[str, str]:
@@ -164,8 +177,8 @@ def _within(found: set[str], allowed: set[str]) -> bool:
 def _is_resolved(task: Task, statuses: Mapping[str, str]) -> bool:
     """Return whether these statuses resolve the task under SWE-bench's rules."""
     lists = {"FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
-    report = grading.get_eval_tests_report(statuses, lists)
-    return bool(grading.get_resolution_status(report) == "RESOLVED_FULL")
+    report = swebench_grading.get_eval_tests_report(statuses, lists)
+    return bool(swebench_grading.get_resolution_status(report) == "RESOLVED_FULL")
 
 
 def _as_spelled(task: Task, printed: Results, reported: Results) -> dict[str, str]:
@@ -188,7 +201,9 @@ def _by_the_harness(task: Task, log: str, reported: Results, controls: Controls)
     # The harness rejects a log that shows no failure although the command failed. The controls
     # always add failures to our log, so that rule is applied here without them.
     is_hiding = controls.added and has_failures(reported.statuses) and not has_failures(statuses)
-    return _is_resolved(task, statuses) and not (is_hiding and grading.parse_test_exit_code(log))
+    return _is_resolved(task, statuses) and not (
+        is_hiding and swebench_grading.parse_test_exit_code(log)
+    )
 
 
 def _nearest(absent: list[str], names: set[str], controls: Controls) -> dict[str, str]:
@@ -202,12 +217,14 @@ def _nearest(absent: list[str], names: set[str], controls: Controls) -> dict[str
 
 
 def _logged(task: Task, log: str) -> dict[str, str]:
-    """Return each test's status in a whole log, as the official harness reads it."""
+    """Return each test's status in a whole log. Unlike `parse`, this first finds the tests' part."""
     with tempfile.NamedTemporaryFile("w", errors="replace", newline="") as file:
         file.write(log)
         file.flush()
         try:
-            return dict(grading.get_logs_eval(spec_for(task.id, task.log_parser), file.name)[0])
+            return dict(
+                swebench_grading.get_logs_eval(spec_for(task.id, task.log_parser), file.name)[0]
+            )
         except IndexError, ValueError:
             return {}
 
@@ -217,12 +234,16 @@ def _runner(task: Task) -> str:
 
 
 def _witnessed(task: Task, record: str) -> Results | None:
-    """Return the results in the witness's record, or None if it does not know the test runner."""
+    """Return the results in the witness's record, or None if it did not watch the tests.
+
+    That is so if the task's runner never started under it, or is not one of Python's. A runner that
+    started and reported nothing gives empty results, by which no test passes.
+    """
     runner = _runner(task)
     lines = re.findall(rf"^{runner}\t(\w+)\t(.*)$", record, re.MULTILINE)
     if not lines or PARSERS[task.log_parser].__module__ != python_parsers.__name__:
         return None
-    results = [(status, name) for status, name in lines if name]
+    results = [(status, name) for status, name in lines if name]  # STARTED has no name.
     if runner != "pytest":
         return Results({name: status for status, name in results})
     # Each parser shortens ids in its own way. Where two become one, the failure must come last.

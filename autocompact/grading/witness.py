@@ -3,9 +3,9 @@
 It wraps the reporting methods of pytest, unittest and sympy's runner, and appends each result to
 the file `RECORD`, which `verdict.judge_run` reads.
 
-The grader copies this file into its sandbox, and the task's own Python loads it at start-up. That
-Python may be as old as 3.5, and the tests may look at what is imported. So this file uses old
-syntax, imports little and prints nothing.
+The grader copies this file into its sandbox, and the task's own Python loads it at start-up,
+through `WITNESS_HOOK` in environments/sanitize.py. That Python may be as old as 3.5, and the tests
+may look at what is imported. So this file uses old syntax, imports little and prints nothing.
 """
 
 import posix  # This stands in for `os`, whose functions tests may replace.

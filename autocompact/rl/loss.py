@@ -42,7 +42,11 @@ class Loss(Protocol):
 
 @dataclass(frozen=True)
 class PolicyGradient:
-    """The default loss: the policy gradient, with a truncated importance ratio for stale tokens."""
+    """The default loss: -advantage * min(ratio, 2) * log-probability, for each token.
+
+    The importance ratio corrects for tokens that older weights sampled. There is no PPO clip, as
+    each batch gets one optimizer step.
+    """
 
     per_episode: bool = False
     needs_advantage: ClassVar[bool] = True

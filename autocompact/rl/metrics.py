@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from autocompact.config import GrpoConfig
-from autocompact.episode import Compaction, Episode, kind_of
+from autocompact.episode import Compaction, Episode, Rewrite, kind_of
 from autocompact.errors import Stopped
 
 type Metrics = dict[str, Any]  # One line of metrics.jsonl.
@@ -34,12 +34,15 @@ def describe(groups: Sequence[Sequence[Episode]], version: int, continuation_tur
     firings: list[tuple[int, float]] = []
     for episode in graded:
         since = continuation_turns
+        # A strategy's own tool may rewrite the context, with no summary to follow the call.
+        by_tool = {r.calls: r.compaction for r in episode.rewrites if _is_by_tool(r)}
         for turn, exchange in enumerate(episode.exchanges, 1):
-            kind = kind_of(exchange) or ("continuation" if since < continuation_turns else None)
+            kind = "trigger" if turn in by_tool else kind_of(exchange)
+            kind = kind or ("continuation" if since < continuation_turns else None)
             tokens[_KINDS[kind]] += len(exchange.reply.ids or ())
             surprise -= sum(exchange.reply.logprobs or ())
             since += 1
-            if isinstance(done := exchange.result, Compaction) and done.accepted:
+            if isinstance(done := by_tool.get(turn, exchange.result), Compaction) and done.accepted:
                 firings.append((done.tokens_before, turn / len(episode.exchanges)))
                 since = 0
     return {
@@ -58,6 +61,10 @@ def describe(groups: Sequence[Sequence[Episode]], version: int, continuation_tur
         "tokens": tokens.total(),
         **{f"tokens_{kind}": count for kind, count in tokens.items()},
     }
+
+
+def _is_by_tool(rewrite: Rewrite) -> bool:
+    return rewrite.compaction.trigger == "model" and not rewrite.summary
 
 
 def _chose_to_compact(episode: Episode) -> bool:

@@ -150,6 +150,7 @@ class Runner:
         episode = journal.episode
         if episode.grade and episode.grade.is_final(self._config.limits.test_seconds):
             return
+        # Committing a grade stores it, and sets the episode's `grade` and so its `reward`.
         if episode.is_unreadable:
             journal.commit(refused(_BROKEN if episode.reason == "sandbox_broken" else _UNREADABLE))
         else:

@@ -24,7 +24,8 @@ def _part(name: str) -> ModuleType:
         del sys.modules[_HARNESS]
 
 
-constants, grading, python_parsers = map(_part, ("constants", "grading", "log_parsers.python"))
+constants, swebench_grading = _part("constants"), _part("grading")
+python_parsers = _part("log_parsers.python")
 PARSERS = _part("log_parsers").PARSER_REGISTRY
 START: str = constants.START_TEST_OUTPUT
 END: str = constants.END_TEST_OUTPUT

@@ -59,7 +59,7 @@ class UpdateStep:
 
         def per_token(columns: Sequence[Any], dtype: torch.dtype = torch.float32) -> torch.Tensor:
             """Join the samples' lists into a value for each token that is predicted."""
-            parts = [
+            parts = [  # Place i predicts token i + 1, so each list is shifted by one.
                 torch.tensor(column[1 : length + 1] if column else [0] * length, dtype=dtype)
                 for column, length in zip(columns, lengths.tolist(), strict=True)
             ]
@@ -69,9 +69,8 @@ class UpdateStep:
             """Repeat each sample's value for each of its tokens that is predicted."""
             return torch.tensor(values).float().repeat_interleave(lengths).to(self.device)
 
-        weights = per_token([s.loss_mask for s in samples]) * per_sample(
-            [s.weight for s in samples]
-        )
+        loss_mask = per_token([s.loss_mask for s in samples])
+        weights = loss_mask * per_sample([s.weight for s in samples])
         # On-policy tokens are scored even if they are not trained, to measure the gap.
         on_policy = per_token([s.on_policy for s in samples], torch.bool)
         needed = (weights != 0) | on_policy
@@ -79,12 +78,12 @@ class UpdateStep:
         ids = per_token([s.ids for s in samples], torch.long)[needed]
         places = torch.cat(packed.places).to(self.device)[needed]
         # A token of a shared prefix is scored once, however many samples train it.
-        pairs, spread = (places << 32 | ids).unique(return_inverse=True)
-        scored = packed, pairs >> 32, pairs & 0xFFFFFFFF, batch.temperature
+        places, ids, to_tokens = _distinct(places, ids)
+        inputs = packed, places, ids, batch.temperature
         with torch.no_grad():
             model = self.reference if batch.kl else None
-            reference = self._logprobs(model, *scored)[spread] if model else None
-        logprobs = self._logprobs(self.model, *scored).index_select(0, spread)
+            reference = self._logprobs(model, *inputs)[to_tokens] if model else None
+        logprobs = self._logprobs(self.model, *inputs).index_select(0, to_tokens)
         sampled = logprobs.detach()  # SFT has no sampler, so its importance ratio is 1.
         if samples[0].logprobs is not None:
             sampled = per_token([s.logprobs for s in samples])[needed]
@@ -119,6 +118,12 @@ class UpdateStep:
         finally:
             head.SCORING.reset(token)
         return found
+
+
+def _distinct(places: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return each distinct pair's place and id, and the index that maps them back to all pairs."""
+    pairs, index = (places << 32 | ids).unique(return_inverse=True)  # One integer holds each pair.
+    return pairs >> 32, pairs & 0xFFFFFFFF, index
 
 
 def metrics(sums: torch.Tensor, grad_norm: float, batch: Batch) -> dict[str, float | None]:
