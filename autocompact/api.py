@@ -154,15 +154,19 @@ async def roll_out_async(
     return await awaiting(partial(_roll_out, recipe, task, overrides))
 
 
-def samples(episodes: Iterable[Episode], reward: Reward | None = None) -> list[Sample]:
+def samples(
+    episodes: Iterable[Episode], reward: Reward | None = None, min_std: float = 0
+) -> list[Sample]:
     """Turn episodes into training samples, with GRPO's advantages.
 
     Episodes whose ids differ only in the last number are one group, as an arm's repeats of a task
-    are. An episode with no grade gives no sample. `reward` reshapes the 0/1 outcome.
+    are. An episode with no grade gives no sample. `reward` reshapes the 0/1 outcome, and
+    `min_std` is a floor under each group's standard deviation, as `grpo.min_std` is.
     """
-    shaping, found = [reward] if reward else [], list[Sample]()
+    shaping, settings = [reward] if reward else [], GrpoConfig(min_std=min_std)
+    found: list[Sample] = []
     for group in _grouped((episode.start.id, episode) for episode in episodes).values():
-        found += _samples(group, [reward_of(episode, shaping) for episode in group], GrpoConfig())
+        found += _samples(group, [reward_of(episode, shaping) for episode in group], settings)
     return found
 
 

@@ -101,6 +101,7 @@ async def test_samples_hold_the_sampler_s_own_ids_and_logprobs(tmp_path, qwen):
         ("arm/calc.1", 0),
     ]
     assert first.advantage == second.advantage == -third.advantage == pytest.approx(0.5**0.5, 1e-4)
+    assert autocompact.samples([won, lost], min_std=5)[0].advantage == 0.1
     prompt, reply = script.requests[-1].prompt, script.pieces[-1]
     assert second.ids == prompt + reply.ids
     assert second.loss_mask == [0] * len(prompt) + [1] * len(reply.ids)

@@ -77,8 +77,8 @@ def test_the_tutorial_trains_with_its_tool_and_its_reward(tmp_path):
 def test_the_parts_on_the_extending_page_run(tmp_path):
     (mine := tmp_path / "mine.py").write_text("\n".join(blocks("docs/extending.md", "python")))
     [trial] = [block for block in blocks("docs/extending.md", "bash") if "roll_out" in block]
-    assert shell(trial, tmp_path) == "3 docs/cedar.md\n\n"
-    parts = {"grpo.reward": "shorter", "grpo.loss": "clipped", "context.strategy": "Forgetting"}
+    assert shell(trial, tmp_path) == "3\n\n"
+    parts = {"grpo.reward": "frugal", "grpo.loss": "clipped", "context.strategy": "Forgetting"}
     parts |= {"agent.loop": "UntilItTalks", "tasks.source": "greetings", "grader": "GreetingGrader"}
     words = [f"{key}={mine}:{name}" for key, name in parts.items()]
     words += [

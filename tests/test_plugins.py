@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from own_parts import PARTS
+from own_parts import PARTS, Stamp
 from own_runs import given_as, run_with_own_parts
 from support import (
     COMPACT,
@@ -90,6 +90,28 @@ def test_a_reward_that_is_no_number_stops_the_run(value, tmp_path):
         autocompact.run("evaluate", *GRPO, {"out": tmp_path, "grpo.reward": lambda *_: value})
 
 
+async def awaited(episode, reward):
+    return reward
+
+
+@pytest.mark.parametrize(("reward", "words"), [(lambda episode: 1, "too many"), (awaited, "async")])
+def test_a_reward_of_the_wrong_form_is_refused_before_any_episode(reward, words, tmp_path):
+    with pytest.raises(UserError, match=rf"function of \(episode, reward\).*{words}"):
+        autocompact.run("evaluate", *GRPO, {"out": tmp_path, "grpo.reward": reward})
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_reward_can_be_mended_until_an_update_has_used_it(tmp_path):
+    def train(reward):
+        return autocompact.run("evaluate", *GRPO, {"out": tmp_path, "grpo.reward": reward})
+
+    with pytest.raises(AttributeError):
+        train(lambda episode, reward: episode.absent)
+    assert train(lambda episode, reward: 3).metrics[0]["shaped_reward"] == 3
+    with pytest.raises(UserError, match=r"cannot be resumed \(grpo.reward was"):
+        train(lambda episode, reward: 4)
+
+
 def test_a_loss_that_is_already_a_mean_stops_the_run(tmp_path):
     with pytest.raises(UserError, match="one loss for each token"):
         autocompact.run(
@@ -127,7 +149,7 @@ async def test_an_own_tool_is_run_again_to_rebuild_the_sandbox(tmp_path, qwen):
 class Typed(Tool):
     name, read_only = "typed", True
     parameters = {
-        "n": {"type": "number"},
+        "n": {"type": "number", "minimum": 0},
         "side": {"type": "string", "enum": ["left"]},
         "path": {"type": "array"},
     }
@@ -137,7 +159,14 @@ class Typed(Tool):
 
 
 def test_arguments_are_held_to_the_schema(try_one):
-    arguments = {"n": 1}, {"n": 0.5, "path": [1]}, {"n": True}, {"n": 1, "side": "up"}, {}
+    arguments = (
+        {"n": 1},
+        {"n": 0.5, "path": [1]},
+        {"n": True},
+        {"n": 1, "side": "up"},
+        {},
+        {"n": -1},
+    )
     episode = try_one({"agent.tools": [Typed()]}, *(ToolCall("typed", each) for each in arguments))
     assert tool_results(episode)[:-1] == [
         "1 left 0",
@@ -145,6 +174,7 @@ def test_arguments_are_held_to_the_schema(try_one):
         "Error: `n` must be of type number.",
         "Error: `side` must be one of left.",
         "Error: `n` is missing. Call it as typed(n, side, path).",
+        "Error: `n` must be at least 0.",
     ]
 
 
@@ -197,7 +227,12 @@ class Forgetful(Agent):
         (like_typed(parameters={"m": "?"}), "must take a context and its `parameters`"),
         (like_typed(parameters={"n": {}}), "needs a `type`"),
         ({"agent.tools": ["absent.py:Mine"]}, "agent.tools: cannot load absent.py:Mine"),
-        ({"agent.tools": [f"{OWN}:Absent"]}, "no attribute 'Absent'"),
+        ({"agent.tools": [f"{OWN}:Absent"]}, "defines no Absent"),
+        ({"agent.tools": [f"{OWN}:stamp"]}, "did you mean Stamp?"),
+        (like_typed(parameters={"n": int}), "needs a `type`"),
+        (like_typed(parameters={"type": "object"}), "write parameters = "),
+        (like_typed(parameters={"word": "?", "times": "?"}, run=Stamp.run), "which is no string"),
+        ({"tools": ["a.py:B"]}, "did you mean agent.tools?"),
         ({"agent.tools": ["recall"]}, "must have the form FILE.py:Name"),
         ({"agent.tools": [f"{OWN}:Forget"]}, "must be Tool objects"),
         ({"agent.loop": Typed}, "no subclass of autocompact's Agent"),

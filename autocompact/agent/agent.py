@@ -8,7 +8,7 @@ from autocompact.agent.conversation import Conversation
 from autocompact.environments.workspace import Workspace
 from autocompact.episode import EVERYTHING, WORTH_BYTES, Episode, Step, ToolCall, delta_between
 from autocompact.tasks.task import Task
-from autocompact.tools.base import Tool, ToolContext
+from autocompact.tools.base import Tool, ToolContext, check_call
 from autocompact.tools.built_in import Bash, Edit, Submit
 
 NO_CALL = "Your reply called no tool. Call one, or call submit() if you are done."
@@ -55,7 +55,9 @@ class Toolbox:
         self._workspace = workspace
 
     async def run(self, call: ToolCall) -> str:
-        """Run one call, and return its result."""
+        """Run one call and return its result, or else say why it does not fit the tool."""
+        if fault := check_call(call, self.context.episode.start.tools):
+            return f"Error: {fault}"
         text = await self.tools[call.name].run(self.context, **call.arguments)
         if not isinstance(text, str):
             raise TypeError(f"the tool {call.name} must return a str, not {type(text).__name__}")

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from autocompact.agent.agent import Agent, Toolbox, with_changes
@@ -22,8 +22,10 @@ from autocompact.models.helper import Helper
 from autocompact.models.load import load_counter
 from autocompact.records.journal import Journal
 from autocompact.tasks.task import Task
-from autocompact.tools.base import Tool, ToolDefinition
+from autocompact.tools.base import Tool, ToolDefinition, has_type
 from autocompact.utils import plugins
+
+_FORM = 'write parameters = {"path": "A description.", "count": {"type": "integer"}}'
 
 
 class Scaffold:
@@ -103,10 +105,19 @@ def _check_definition(tool: ToolDefinition) -> None:
         raise UserError(f"the tool {title} needs a `name` of letters, digits, _ and -")
     if not inspect.iscoroutinefunction(run) or run.__qualname__ in ("Tool.run", "ContextTool.run"):
         raise UserError(f"the tool {title} needs an `async def run`")
+    for key, shape in tool.parameters.items():
+        kind = (
+            shape.get("type") if isinstance(shape, Mapping) else isinstance(shape, str) and "string"
+        )
+        if kind not in [*JSON_TYPES] or shape == "object":
+            raise UserError(f"`{key}` of {title} needs a `type` ({', '.join(JSON_TYPES)}): {_FORM}")
+        taken = inspect.signature(run).parameters.get(key)
+        default = None if not taken or taken.default is taken.empty else taken.default
+        if isinstance(default, int | float) and not has_type(default, str(kind)):
+            raise UserError(
+                f"`{key}` of {title} has the default {default}, which is no {kind}: {_FORM}"
+            )
     try:
         inspect.signature(run).bind(None, **tool.parameters)
     except TypeError as error:
         raise UserError(f"{title}.run must take a context and its `parameters`: {error}") from None
-    for key, shape in tool.parameters.items():
-        if not isinstance(shape, str) and shape.get("type") not in [*JSON_TYPES]:
-            raise UserError(f"`{key}` of {title} needs a `type`: one of {', '.join(JSON_TYPES)}")

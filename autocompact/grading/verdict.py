@@ -217,7 +217,7 @@ def _nearest(absent: list[str], names: set[str], controls: Controls) -> dict[str
 
 
 def _logged(task: Task, log: str) -> dict[str, str]:
-    """Return each test's status in a whole log. Unlike `parse`, this first finds the tests' part."""
+    """Return each test's status in a whole log. Unlike `parse`, it skips the set-up."""
     with tempfile.NamedTemporaryFile("w", errors="replace", newline="") as file:
         file.write(log)
         file.flush()
@@ -236,7 +236,7 @@ def _runner(task: Task) -> str:
 def _witnessed(task: Task, record: str) -> Results | None:
     """Return the results in the witness's record, or None if it did not watch the tests.
 
-    That is so if the task's runner never started under it, or is not one of Python's. A runner that
+    That is so if the runner never started under it, or is not a Python one. A runner that
     started and reported nothing gives empty results, by which no test passes.
     """
     runner = _runner(task)

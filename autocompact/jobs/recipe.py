@@ -218,7 +218,12 @@ def _check_names(value: Any, kind: msgspec.inspect.Type, place: str) -> Any:
     known = {field.name: field.type for field in kind.fields}
     for key in value:
         if key not in known:
-            close = difflib.get_close_matches(str(key).lower(), known, n=1)
+            inner = [
+                f"{section}.{key}"
+                for section, within in known.items()
+                if key in (each.name for each in getattr(within, "fields", ()))
+            ]
+            close = inner or difflib.get_close_matches(str(key).lower(), known, n=1)
             hint = f"did you mean {place}{close[0]}?" if close else f"try {', '.join(known)}"
             raise UserError(f"unknown key {place}{key}: {hint}")
     return {key: _check_names(item, known[key], f"{place}{key}.") for key, item in value.items()}

@@ -53,6 +53,7 @@ _LISTINGS = (
 _JOURNAL = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.+-]*\.\d+\.jsonl")
 _PATHS = ("policy.model", "compressor.model", "context.guideline", "sft.data", "tasks.source")
 _NO_PLUGINS: dict[str, Any] = {"agent.tools": [], "agent.loop": None, "grader": None}
+_OF_UPDATES = ("grpo.reward", "grpo.loss", "grpo.min_std")
 _SAME_FOR_ALL_ARMS = ("grader", "tasks", "tasks.validate", "repeats", "seed")
 LIBRARIES = "autocompact transformers torch swebench ray verl deepspeed vllm".split()
 # Locking is retried, because `is_live` holds the lock for a moment and must not turn a job away.
@@ -199,6 +200,13 @@ def record_manifest(
         earlier = read_manifest(run)
         stored, settings = earlier.identity, earlier.arms | settings
         prompts = earlier.prompts | prompts
+        if not (
+            run / "checkpoints"
+        ).exists():  # No update is kept, so a reward can still be mended.
+            stored = {
+                arm: {k: v for k, v in old.items() if k not in _OF_UPDATES}
+                for arm, old in stored.items()
+            }
     first = next(iter(identity.values()))
     if any(old["job"] != first["job"] for old in stored.values()):
         raise UserError(f"{run} holds another kind of job: choose a new `out`")

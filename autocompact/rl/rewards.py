@@ -54,7 +54,7 @@ def load_shaping(settings: GrpoConfig, config: ConversationConfig) -> list[Rewar
     if settings.cost_weight:
         shaping.append(CostPenalty(settings.cost_weight, config))
     if settings.reward:
-        shaping.append(plugins.instance(settings.reward, "grpo.reward", "__call__"))
+        shaping.append(plugins.function(settings.reward, "grpo.reward", "episode", "reward"))
     return shaping
 
 

@@ -66,7 +66,7 @@ def score(
 
 def load_loss(settings: GrpoConfig) -> Loss:
     """Return the loss that `grpo.loss` names."""
-    return LOSSES.get(settings.loss) or plugins.instance(settings.loss, "grpo.loss", "__call__")
+    return LOSSES.get(settings.loss) or plugins.function(settings.loss, "grpo.loss", "tokens")
 
 
 def make_batch(

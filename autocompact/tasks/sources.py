@@ -106,7 +106,7 @@ def rows_of(source: Source, split: str | None) -> Iterator[tuple[str, Any]]:
 def _plugin_rows(name: str) -> Iterator[tuple[str, Any]]:
     found = plugins.load(name, "tasks.source")
     if callable(found):
-        found = plugins.instance(name, "tasks.source", "__call__")()
+        found = plugins.function(name, "tasks.source")()
     if not isinstance(found, Iterable):
         raise UserError(f"tasks.source: {name} must give tasks, not {type(found).__name__}")
     return ((f"{name}, task {number}", row) for number, row in enumerate(found, 1))

@@ -1,6 +1,7 @@
 """The base class of tools, and the check of a call against the tools' schemas."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +30,8 @@ class ToolDefinition:
 
     name: str = ""  # The model calls it by this name.
     description: str = ""  # This tells the model when and how to use it.
-    # Each argument's JSON schema, or just its description if it is a string. An argument is
-    # optional if `run` has a default for it.
+    # Each argument's name, with its JSON schema. For an argument that is text, a description may
+    # stand in place of the schema. An argument is optional if `run` has a default for it.
     parameters: Mapping[str, str | Mapping[str, Any]] = {}
 
     def schema(self) -> ToolSchema:
@@ -85,16 +86,23 @@ def check_call(call: ToolCall, tools: Sequence[ToolSchema]) -> str | None:
     for key, value in call.arguments.items():
         if key not in fields:
             return f"`{key}` is not an argument. {usage}"
-        if not _has_type(value, fields[key]["type"]):
+        if not has_type(value, fields[key]["type"]):
             return f"`{key}` must be of type {fields[key]['type']}."
         if value not in (choices := fields[key].get("enum", [value])):
             return f"`{key}` must be one of {', '.join(map(str, choices))}."
+        low, high = fields[key].get("minimum", -math.inf), fields[key].get("maximum", math.inf)
+        if isinstance(value, int | float) and not low <= value <= high:
+            return (
+                f"`{key}` must be at least {low}."
+                if value < low
+                else f"`{key}` must be at most {high}."
+            )
         most = _ARGUMENT_BYTES.get((call.name, key))
         if most and ("\0" in value or len(value.encode()) > most):
             return f"`{key}` may hold at most {most} bytes, and no NUL character."
     return None
 
 
-def _has_type(value: object, kind: str) -> bool:
-    """In JSON, unlike Python, a whole number is a number and a boolean is not."""
+def has_type(value: object, kind: str) -> bool:
+    """Return whether a value has that JSON type. An integer is a number, and a boolean is not."""
     return type(value) is JSON_TYPES[kind] or (type(value) is int and kind == "number")

@@ -56,6 +56,7 @@ from autocompact.utils.hashing import derive_seed
 log = logging.getLogger(__name__)
 
 type Group = list[Episode]
+_SHOWN = ("reward", "shaped_reward", "compacted")  # In the progress bar.
 _PROBE_TOKENS = 128
 _BAR = "!" * 80
 
@@ -107,7 +108,7 @@ class Grpo:
                     if (numbers := await self._next_batch()) is None:
                         break
                     metrics = await self._step(numbers, began)
-                    bar.set_postfix({key: metrics[key] for key in ("reward", "compacted")}, False)
+                    bar.set_postfix({k: metrics[k] for k in _SHOWN if k in metrics}, False)
                     bar.update()
         except asyncio.CancelledError, Stopped:
             if not self._is_ahead:

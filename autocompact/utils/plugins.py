@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -50,11 +51,18 @@ def load(name: str, key: str) -> Any:
     if ":" not in name:
         raise UserError(f"{key}: {name} must have the form FILE.py:Name or package.module:Name")
     try:
-        if file := _file(name):
-            return getattr(_module(*file), name.rpartition(":")[2])
-        return pkgutil.resolve_name(name)
+        if not (file := _file(name)):
+            return pkgutil.resolve_name(name)
+        defined = vars(_module(*file))
     except Exception as error:  # The user's file may raise anything as it runs.
-        raise UserError(f"{key}: cannot load {name} ({error!r})") from error
+        hint = ": install that, or put its folder in PYTHONPATH" * isinstance(
+            error, ModuleNotFoundError
+        )
+        raise UserError(f"{key}: cannot load {name} ({error!r}){hint}") from error
+    if (wanted := name.rpartition(":")[2]) not in defined:
+        close = "".join(f": did you mean {each}?" for each in get_close_matches(wanted, defined, 1))
+        raise UserError(f"{key}: cannot load {name}, as the file defines no {wanted}{close}")
+    return defined[wanted]
 
 
 def instance(name: str, key: str, method: str) -> Any:
@@ -68,6 +76,19 @@ def instance(name: str, key: str, method: str) -> Any:
             raise UserError(f"{key}: cannot make a {name} ({error!r}): {advice}") from error
     if not callable(getattr(found, method, None)):
         raise UserError(f"{key}: {name} has no `{method}` method")
+    return found
+
+
+def function(name: str, key: str, *arguments: str) -> Any:
+    """Return the named function or callable object. It must take these arguments."""
+    found = instance(name, key, "__call__")
+    form = f"{key}: {name} must be a plain function of ({', '.join(arguments)})"
+    if inspect.iscoroutinefunction(found) or inspect.iscoroutinefunction(found.__call__):
+        raise UserError(f"{form}, not an async one")
+    try:
+        inspect.signature(found).bind(*arguments)
+    except TypeError as error:
+        raise UserError(f"{form}: {error}") from None
     return found
 
 
