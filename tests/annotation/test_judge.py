@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import threading
 import time
 from contextlib import suppress
 
@@ -223,9 +224,13 @@ def test_the_cap_is_never_passed_and_a_higher_one_goes_on(job, capsys):
 
 
 def test_a_verdict_that_arrives_as_the_job_stops_is_not_paid_for_again(job):
+    first, refused = threading.Lock(), threading.Event()
+
     def one_slow_one_refused(entries):
-        if len(job.judge.requests) == 2:
+        if not first.acquire(blocking=False):
+            refused.set()
             return NO_QUOTA
+        assert refused.wait(60)
         time.sleep(2)
         return KEEP
 

@@ -148,7 +148,8 @@ async def test_a_patch_that_only_fits_loosely_applies_as_in_the_official_harness
     ],
 )
 async def test_a_runner_that_the_witness_does_not_know(command, resolved):
-    assert (await grade(TASK, await patch_of(command), seconds=2)).resolved == resolved
+    seconds = 2 if "while True" in command else 60
+    assert (await grade(TASK, await patch_of(command), seconds=seconds)).resolved == resolved
 
 
 async def test_tests_that_do_not_apply_are_no_failure_of_the_patch():

@@ -7,7 +7,8 @@ import pytest
 from families import CONTROLS, format_of, tokenizer_of
 from hypothesis import given, settings, strategies as st
 from msgspec.structs import replace
-from renderers import KimiK2RendererConfig, create_renderer
+from renderers import KimiK2RendererConfig
+from renderers.kimi_k2 import KimiK2Renderer
 from renderers.tokenizer import KimiTokenizer, load_tokenizer
 from support import COMPACT, FIX, SUBMIT, SUMMARY, bash, play, tool_results, write_rows
 
@@ -203,7 +204,7 @@ def test_kimi_does_not_get_chatml(tmp_path):
 def test_kimi_s_turns_are_those_of_the_library():
     chat, call = format_of("kimi"), replace(FIX, id="functions.edit:0")
     context = [*OPENING, reply(call, text="Now."), result("Edited.", call.id)]
-    renderer = create_renderer(chat.tokenizer, KimiK2RendererConfig())
+    renderer = KimiK2Renderer(chat.tokenizer, KimiK2RendererConfig())
     chats = [message.as_chat(json.dumps) for message in context]
     theirs = renderer.render_ids(chats, add_generation_prompt=True)
     without_ids = [*OPENING, reply(FIX, text="Now."), result("Edited.")]  # As a judge writes it.

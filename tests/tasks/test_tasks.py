@@ -51,6 +51,7 @@ def files_of(patch):
     return [line.split(" b/")[1] for line in patch.splitlines() if line.startswith("diff --git")]
 
 
+@pytest.mark.system
 def test_swe_gym_rows_get_the_images_and_commands_of_their_harness():
     tasks = {task.id: task for task in load("rows/swe_gym.jsonl")}
     image = tasks["conan-io__conan-10960"].repository
@@ -82,6 +83,7 @@ def test_swe_rebench_rows_get_the_images_and_commands_of_their_harness():
         ("swe_polybench.jsonl", "line 1: .*SWE-PolyBench"),
     ],
 )
+@pytest.mark.system
 def test_rows_that_cannot_run_say_what_to_use(name, fault):
     with pytest.raises(UserError, match=fault):
         load(f"rows/{name}")
@@ -166,6 +168,7 @@ def test_predictions_may_be_one_object_by_id(tmp_path, capsys):
         assert lines["calc"]["outcome"] == "resolved"
 
 
+@pytest.mark.system
 def test_filters():
     everything = ids(load(VERIFIED))
     assert ids(load(VERIFIED, start=10, stop=13)) == everything[10:13]
