@@ -200,9 +200,8 @@ def record_manifest(
         earlier = read_manifest(run)
         stored, settings = earlier.identity, earlier.arms | settings
         prompts = earlier.prompts | prompts
-        if not (
-            run / "checkpoints"
-        ).exists():  # No update is kept, so a reward can still be mended.
+        # While no update is kept, a reward can still be mended.
+        if not any((run / name).exists() for name in ("checkpoints", "model")):
             stored = {
                 arm: {k: v for k, v in old.items() if k not in _OF_UPDATES}
                 for arm, old in stored.items()
