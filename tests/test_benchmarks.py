@@ -39,6 +39,7 @@ def test_the_gpu_cases_run_at_a_small_size_on_a_cpu():
     assert all(0 < line["ours"] < 0.2 for line in lines[:3])
 
 
+@pytest.mark.system
 def test_the_update_and_its_benchmark_need_only_torch_and_transformers():
     absent = "msgspec omegaconf docker openai ray verl deepspeed peft".split()
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.update"

@@ -102,6 +102,7 @@ def test_one_refused_task_is_an_error_by_name_and_the_job_finishes(
         (200, ["not", "an", "object"]),
     ],
 )
+@pytest.mark.system
 def test_an_endpoint_that_has_answered_is_waited_for(evaluate, tmp_path, outage):
     began = []
 

@@ -30,6 +30,7 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError
 from autocompact.grading.grader import Grading
 from autocompact.grading.verdict import judge_run
+from autocompact.jobs.sections import mode_of
 from autocompact.tasks.task import Image, InlineFiles
 from autocompact.tools import built_in
 
@@ -176,8 +177,9 @@ async def trainer(tmp_path, monkeypatch):
 
     async def make(task, settings=None):
         config = make_config(tmp_path, job="grpo", **settings or {})
-        assert (await Grading(config, Sandboxes(config)).grade(task, CALC_FIX.encode())).resolved
-        return Grading(config, Sandboxes(config))
+        first, second = (Grading(config, Sandboxes(config), mode=mode_of(config)) for _ in range(2))
+        assert (await first.grade(task, CALC_FIX.encode())).resolved
+        return second
 
     return make
 
@@ -221,7 +223,7 @@ async def test_only_an_evaluation_can_grade_with_a_network(backend, daemon, job,
     settings = backend | {"job": job, "evaluation": {"network": True}}
     if backend["sandbox"]["backend"] == "docker":  # The tests' daemon has no network to give.
         async with sandboxes(backend).open(
-            IMAGE_TASK, make_config("", **settings).grades_with_network
+            IMAGE_TASK, mode_of(make_config("", **settings)).network
         ):
             [container] = daemon.containers()
             assert (container["HostConfig"]["NetworkMode"] != "none") == has_network

@@ -58,6 +58,7 @@ def test_optimization_picks_the_guideline_that_keeps_the_fact(acon, tmp_path, ca
     assert "optimizer.temperature was" in capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_with_no_broken_task_all_failures_are_studied(acon, tmp_path):
     acon.models.agent = lambda messages, agent=acon.models.agent: (
         [SUBMIT] if len(messages) > 6 else agent(messages)  # Full history confuses it.

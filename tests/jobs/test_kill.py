@@ -28,6 +28,7 @@ def test_a_killed_collection_loses_nothing_and_ends_as_an_unbroken_one(tmp_path)
     assert (len(ours), ours) == (40, expected)
 
 
+@pytest.mark.system
 def test_a_killed_grpo_run_trains_every_group_once(tmp_path):
     command = [AUTOCOMPACT, "run", "grpo_swegym", *PRACTICE, f"out={tmp_path}", "runtime=local"]
     command += ["policy.backend=local", "policy.temperature=0.8", "learner.checkpoint_every=2"]

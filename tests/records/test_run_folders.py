@@ -176,6 +176,7 @@ def test_a_stop_saves_first(tmp_path, collection, job, stop):
         assert len(groups) == len(set(groups)) == len(updates) + 2
 
 
+@pytest.mark.system
 def test_sigterm_in_annotation_waits_for_a_paid_verdict(tmp_path, serve):
     asked, stopped = threading.Event(), threading.Event()
 

@@ -68,6 +68,7 @@ def test_a_flaky_task_is_dropped(tasks, capsys, monkeypatch):
     assert line["reason"] == "flaky: in run 3, the gold patch scores 0: a did not pass"
 
 
+@pytest.mark.system
 def test_training_validates_first_and_a_resumed_run_keeps_to_that(tasks, tmp_path, monkeypatch):
     words = ["run", "grpo_swegym", *PRACTICE, f"out={tmp_path}/run", f"tasks.source={tasks}"]
     words += ["runtime=local", "policy.backend=local", "grpo={batch_size: 1, group_size: 2}"]

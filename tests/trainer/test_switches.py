@@ -80,7 +80,7 @@ def test_the_cost_term_favours_the_cheaper_and_stays_small_between_equal_outcome
 
 def test_the_kl_term_covers_groups_without_signal(group):
     rows, tokens = weigh([group[1:]], 0, Config(grpo=GrpoConfig(kl=0.1)))
-    assert sum(sum(row.shares) for row in rows) == tokens
+    assert sum(row.weight * sum(row.loss_mask) for row in rows) == tokens
     assert not any(weight for row in rows for weight in token_weights(row))
 
 
@@ -157,6 +157,7 @@ def train(out, *overrides):
 
 
 @pytest.mark.parametrize("lora", ["null", "2"])
+@pytest.mark.system
 def test_old_checkpoints_are_pruned_and_any_one_exports(tmp_path, lora, capsys):
     run = tmp_path / "run"
     words = f"learner={{lora_rank: {lora}, checkpoint_every: 1}}", "grpo.kl=0.1"
