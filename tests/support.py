@@ -20,7 +20,7 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.episode import Message, ToolCall
 from autocompact.grading import hidden_tests
 from autocompact.grading.grader import Grading
-from autocompact.jobs.sections import mode_of
+from autocompact.jobs.sections import mode_of, own_sections
 from autocompact.models.tokens import Generation, TokenPolicy
 from autocompact.records.folder import read_episodes
 from autocompact.rl.rewards import load_shaping, reward_of
@@ -73,7 +73,7 @@ async def patch_of(command, task=TASK, settings=None):
 
 
 async def grade(task, patch, settings=None, seconds=120):
-    config = make_config("", limits={"test_seconds": seconds}, **settings or {})
+    config = own_sections(make_config("", limits={"test_seconds": seconds}, **settings or {}))
     return await Grading(config, Sandboxes(config), mode=mode_of(config)).grade(task, patch)
 
 

@@ -30,7 +30,7 @@ from autocompact.environments.sandboxes import Sandboxes
 from autocompact.errors import InfrastructureError
 from autocompact.grading.grader import Grading
 from autocompact.grading.verdict import judge_run
-from autocompact.jobs.sections import mode_of
+from autocompact.jobs.sections import mode_of, own_sections
 from autocompact.tasks.task import Image, InlineFiles
 from autocompact.tools import built_in
 
@@ -223,7 +223,7 @@ async def test_only_an_evaluation_can_grade_with_a_network(backend, daemon, job,
     settings = backend | {"job": job, "evaluation": {"network": True}}
     if backend["sandbox"]["backend"] == "docker":  # The tests' daemon has no network to give.
         async with sandboxes(backend).open(
-            IMAGE_TASK, mode_of(make_config("", **settings)).network
+            IMAGE_TASK, mode_of(own_sections(make_config("", **settings))).network
         ):
             [container] = daemon.containers()
             assert (container["HostConfig"]["NetworkMode"] != "none") == has_network
