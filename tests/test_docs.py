@@ -66,6 +66,7 @@ def test_the_library_page_runs(tmp_path, monkeypatch):
     assert len([*names["run"].episodes()]) == 16 and len(names["group"]) == 8
 
 
+@pytest.mark.system
 def test_the_tutorial_trains_with_its_tool_and_its_reward(tmp_path):
     (tmp_path / "mine.py").write_text(*blocks("docs/tutorial.md", "python"))
     [command] = [block for block in blocks("docs/tutorial.md", "bash") if "mine.py" in block]
@@ -74,6 +75,7 @@ def test_the_tutorial_trains_with_its_tool_and_its_reward(tmp_path):
     assert update["shaped_reward"] < update["reward"] and update["grad_norm"] > 0
 
 
+@pytest.mark.system
 def test_the_parts_on_the_extending_page_run(tmp_path):
     (mine := tmp_path / "mine.py").write_text("\n".join(blocks("docs/extending.md", "python")))
     [trial] = [block for block in blocks("docs/extending.md", "bash") if "roll_out" in block]

@@ -44,6 +44,7 @@ from autocompact.cluster.connection import join_cluster
 from autocompact.cluster.nodes import live_nodes
 from autocompact.config import ClusterConfig
 from autocompact.errors import Interrupted
+from autocompact.jobs.grpo import start_runtime
 from autocompact.jobs.recipe import load_recipe
 from autocompact.models.tokens import Request
 from autocompact.records.folder import read_episodes
@@ -272,9 +273,7 @@ async def test_replicas_keep_their_episodes_drop_their_caches_and_are_replaced(t
     words = [*PRACTICE, *SMALL, "cluster={learner_nodes: 1, sampler_gpus: 2}", f"out={tmp_path}"]
     config = load_recipe(ROOT / "recipes/grpo_swegym.yaml", words)[0].config
     join_cluster(config.cluster)
-    from autocompact.cluster.runtime import RayRuntime
-
-    runtime = await asyncio.to_thread(RayRuntime, config, load_tasks(config.tasks))
+    runtime = await asyncio.to_thread(start_runtime, config, load_tasks(config.tasks))
 
     async def sample_all():
         requests = [Request(f"episode {n}", [n] * 100, 4, n, [], 1.0, 1.0) for n in range(8)]
