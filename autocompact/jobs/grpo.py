@@ -82,9 +82,8 @@ def _check_not_shorter(config: Config, tasks: Sequence[Task]) -> None:
     saved = max((int(folder.name) for folder in saved_checkpoints(run)), default=0)
     done = max([saved, *(line["step"] for line in lines if (run / "model").exists())])
     spent = sum(line.get("tokens", 0) for line in lines if line["step"] < done)
-    planned = planned_steps(
-        settings, len(split_for_grpo(tasks, config.tasks, settings.eval_share)[0])
-    )
+    trained, _ = split_for_grpo(tasks, config.tasks, settings.eval_share)
+    planned = planned_steps(settings, len(trained))
     if done > planned or (settings.max_tokens and spent >= settings.max_tokens):
         key = f"steps={planned}" if done > planned else f"max_tokens={settings.max_tokens}"
         raise UserError(

@@ -115,11 +115,9 @@ def _run(job: Job, tasks: list[Task]) -> None:
 
         join_cluster(job.config.cluster, gpus_of(job.config))
         check_shared(job.config)
-    kind = job.config.job
+    package = "practice" if job.config.job == "pretrain" else "jobs"
     # A job's libraries are imported only if it runs.
-    import_module(f"autocompact.{'practice' if kind == 'pretrain' else 'jobs'}.{kind}").run(
-        job, tasks
-    )
+    import_module(f"autocompact.{package}.{job.config.job}").run(job, tasks)
 
 
 def _report(config: Config) -> Report:
