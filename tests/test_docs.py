@@ -49,6 +49,7 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_s_ten_lines_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     [code] = blocks("README.md", "python")
     exec(code, names := {})
     run = names["run"]
@@ -57,7 +58,7 @@ def test_the_readme_s_ten_lines_run(tmp_path, monkeypatch):
         update["grad_norm"] > 0 and update["shaped_reward"] < update["reward"]
         for update in run.metrics
     )
-    assert '"files"' in (run.path / "episodes/train/0000000.0.jsonl").read_text()
+    assert '"recall"' in (run.path / "episodes/train/0000000.0.jsonl").read_text()
 
 
 def test_the_library_page_runs(tmp_path, monkeypatch):
