@@ -1,5 +1,6 @@
 """One of each part that a user can replace. Each leaves a mark that own_runs.py finds."""
 
+import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -88,6 +89,12 @@ def by_length(episode, reward):
 
 def doubled(tokens):
     return -2 * tokens.advantages * tokens.log_ratio.exp()
+
+
+def unhurried(tokens):
+    """Makes an update last until the groups that were admitted before it are in mid-reply."""
+    time.sleep(6)
+    return doubled(tokens)
 
 
 PARTS = {

@@ -120,7 +120,8 @@ def test_a_mixture_of_experts_trains_on_vllm(tmp_path, practice):
         # A random model solves nothing, so the cost of its replies gives the advantages.
         f"grpo={{steps: {steps}, batch_size: 1, learning_rate: 1e-2, cost_weight: 1}}",
         "prices={input: 100, output: 1000}",
-        "grpo.loss=tests/own_parts.py:doubled",
+        # A quick update could publish its weights before any reply has begun, and interrupt none.
+        "grpo.loss=tests/own_parts.py:unhurried",
         "agent.tools=[tests/own_parts.py:Stamp]",
         f"learner={{checkpoint_every: 1, keep_checkpoints: {steps}}}",
     )
