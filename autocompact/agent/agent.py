@@ -70,7 +70,7 @@ class Toolbox:
 
 
 async def with_changes(workspace: Workspace, episode: Episode, step: Step, read_only: bool) -> Step:
-    """Return the step with whatever is new in the work tree. Conversations record with this."""
+    """Return the step with the work tree's patch added, if the step has changed that patch."""
     if read_only and workspace.is_still:
         return step
     before, patch = episode.patch, await workspace.patch()

@@ -105,19 +105,21 @@ def _check_definition(tool: ToolDefinition) -> None:
         raise UserError(f"the tool {title} needs a `name` of letters, digits, _ and -")
     if not inspect.iscoroutinefunction(run) or run.__qualname__ in ("Tool.run", "ContextTool.run"):
         raise UserError(f"the tool {title} needs an `async def run`")
+    signature = inspect.signature(run)
     for key, shape in tool.parameters.items():
-        kind = (
-            shape.get("type") if isinstance(shape, Mapping) else isinstance(shape, str) and "string"
-        )
+        kind = "string" if isinstance(shape, str) else None
+        if isinstance(shape, Mapping):
+            kind = shape.get("type")
+        # The text "object" shows that a whole schema was pasted, in place of its properties.
         if kind not in [*JSON_TYPES] or shape == "object":
             raise UserError(f"`{key}` of {title} needs a `type` ({', '.join(JSON_TYPES)}): {_FORM}")
-        taken = inspect.signature(run).parameters.get(key)
+        taken = signature.parameters.get(key)
         default = None if not taken or taken.default is taken.empty else taken.default
         if isinstance(default, int | float) and not has_type(default, str(kind)):
             raise UserError(
                 f"`{key}` of {title} has the default {default}, which is no {kind}: {_FORM}"
             )
     try:
-        inspect.signature(run).bind(None, **tool.parameters)
+        signature.bind(None, **tool.parameters)
     except TypeError as error:
         raise UserError(f"{title}.run must take a context and its `parameters`: {error}") from None

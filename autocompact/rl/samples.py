@@ -35,14 +35,14 @@ class Scored:
                 f"{name} has a reply with no log-probabilities: samples need every reply to be "
                 "the policy's own, from policy.backend=local or vllm"
             )
-        inherited = {
-            e.reply for e in episode.exchanges[: episode.fork.calls if episode.fork else 0]
-        }
+        # A fork begins with its parent's replies, which are not trained on again.
+        parent_calls = episode.fork.calls if episode.fork else 0
+        inherited = {exchange.reply for exchange in episode.exchanges[:parent_calls]}
         for segment in segments(episode):
             length = len(segment.ids)
             mask, logprobs, on_policy = [0] * length, [0.0] * length, [False] * length
             for exchange, span in segment.replies:
-                if (reply := exchange.reply) not in inherited:  # A fork's start is its parent's.
+                if (reply := exchange.reply) not in inherited:
                     mask[span] = [1] * (span.stop - span.start)
                     logprobs[span] = reply.logprobs or ()
                     on_policy[span] = [each == version for each in reply.versions or ()]
@@ -75,8 +75,8 @@ def make_batch(
     """Return the batch of one update. `version` is that of the learner's present weights."""
     scored = [each for each in scored if each.tokens]
     tokens, samples = sum(each.tokens for each in scored), list[Sample]()
+    per_episode = getattr(loss, "per_episode", False)
     for each in scored:
-        per_episode = getattr(loss, "per_episode", False)
         weight = tokens / (len(scored) * each.tokens) if per_episode else 1.0
         if each.advantage or settings.kl or not getattr(loss, "needs_advantage", False):
             samples += each.samples(weight, version)

@@ -27,7 +27,7 @@ _numbers = itertools.count(1)
 _objects: dict[str, object] = {}
 _received: dict[str, tuple[str, str]] = {}  # On a Ray worker: the driver's files, by their names.
 _texts: dict[Path, str] = {}  # The files that running jobs have read.
-_jobs: set[object] = set()
+_jobs: set[object] = set()  # One token for each `pinned` block that is open.
 
 
 def is_plugin(name: str) -> bool:
@@ -55,9 +55,8 @@ def load(name: str, key: str) -> Any:
             return pkgutil.resolve_name(name)
         defined = vars(_module(*file))
     except Exception as error:  # The user's file may raise anything as it runs.
-        hint = ": install that, or put its folder in PYTHONPATH" * isinstance(
-            error, ModuleNotFoundError
-        )
+        is_missing = isinstance(error, ModuleNotFoundError)
+        hint = ": install that, or put its folder in PYTHONPATH" if is_missing else ""
         raise UserError(f"{key}: cannot load {name} ({error!r}){hint}") from error
     if (wanted := name.rpartition(":")[2]) not in defined:
         close = "".join(f": did you mean {each}?" for each in get_close_matches(wanted, defined, 1))
@@ -191,7 +190,7 @@ def _content(thing: Any, depth: int = 4) -> object:
     if inspect.ismethod(thing):
         return _content(thing.__self__, depth)
     if inspect.isfunction(thing):
-        return _function_content(thing, depth)
+        return _function_content(thing)
     if isinstance(thing, type):
         own = (kind for kind in thing.__mro__ if not _is_library(kind))
         members = [pair for kind in own for pair in vars(kind).items() if _counts(*pair)]
@@ -200,7 +199,7 @@ def _content(thing: Any, depth: int = 4) -> object:
     return [_content(type(thing), depth), inner(settings)]
 
 
-def _function_content(function: Any, depth: int) -> object:
+def _function_content(function: Any) -> object:
     """Return a function's bytecode, with the plain values that it reads from around it."""
     code, around = function.__code__, dict[str, object]()
     with suppress(ValueError):  # A variable of the enclosing function has no value yet.
